@@ -1,0 +1,1 @@
+"""The regraft service: the server, its workers and the engine that they run."""

@@ -1,0 +1,1 @@
+"""Models on disk: GraphDefs, functions, SavedModels, MetaGraphs and op definitions."""

@@ -1,0 +1,70 @@
+"""Expanding a .zip or .tar.gz, which may be hostile."""
+
+from __future__ import annotations
+
+import lzma
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from regraft.errors import Reason, RegraftError
+from regraft.paths import inside
+from regraft_service.limits import Limits
+
+_DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
+
+
+def is_archive(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(262)
+    magics = (b"PK\x03\x04", b"\x1f\x8b", b"BZh9", b"\xfd7zXZ")
+    return head.startswith(magics) or head[257:] == b"ustar"
+
+
+def expand(archive: Path, into: Path, limits: Limits) -> None:
+    total = 0
+    try:
+        for count, (name, source) in enumerate(_members(archive), 1):
+            limits.check("max_files", count, "the archive has at least")
+            target = inside(into, name.replace("\\", "/"))
+            if "__MACOSX" in target.parts or target.name.startswith("._"):
+                continue
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with target.open("wb") as sink:
+                # Sizes in the headers can lie, so the bytes themselves are counted.
+                while block := source.read(1 << 20):
+                    total += len(block)
+                    limits.check("max_upload", total, "the archive expands to at least")
+                    sink.write(block)
+    except (*_DAMAGED, NotImplementedError, RuntimeError) as error:
+        detail = error.strerror if isinstance(error, OSError) and error.strerror else error
+        message = f"it is not a readable .zip or .tar.gz, or it is truncated: {detail}"
+        raise RegraftError(Reason.BAD_MODEL, message) from None
+
+
+def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    with archive.open("rb") as file:
+        is_zip = file.read(2) == b"PK"
+    if is_zip:
+        with zipfile.ZipFile(archive) as zipped:
+            for info in zipped.infolist():
+                if stat.S_ISLNK(info.external_attr >> 16):
+                    raise _not_a_file(info.filename)
+                if not info.filename.endswith(("/", "\\")):
+                    yield info.filename, zipped.open(info)
+        return
+    with tarfile.open(archive, "r|*") as tarred:
+        for member in tarred:
+            if member.isfile() and (source := tarred.extractfile(member)):
+                yield member.name, source
+            elif not member.isdir():
+                raise _not_a_file(member.name)
+
+
+def _not_a_file(name: str) -> RegraftError:
+    message = f"the archive's '{name}' is a link or a device. Pack the files themselves."
+    return RegraftError(Reason.BAD_MODEL, message)

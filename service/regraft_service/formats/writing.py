@@ -1,0 +1,156 @@
+"""From a model to the files of a result, each a list of spans."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python.saved_model.pywrap_saved_model import fingerprinting
+
+from regraft.errors import Reason, RegraftError
+from regraft.paths import inside
+from regraft.units import format_bytes
+from regraft_service.formats import graphdef, op_defs, sniff, wire
+from regraft_service.formats.model import Kind, Model
+from regraft_service.formats.reading import Source
+from regraft_service.ir import attrs, ops
+from regraft_service.ir.graph import Value
+from regraft_service.ir.tensors import Shape
+from regraft_service.ir.weights import Span
+
+_FINGERPRINT = "fingerprint.pb"
+
+
+class Form(StrEnum):
+    """How to write a result."""
+
+    AUTO = "auto"
+    TEXT = "text"
+    SAVED_MODEL = "saved_model"
+
+
+@dataclass
+class Bundle:
+    kind: Kind
+    main: str
+    is_text: bool = False
+    checkpoint: str = ""
+    files: dict[str, list[Span]] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return sum(len(span) for spans in self.files.values() for span in spans)
+
+
+def write_model(
+    model: Model, scratch: Path, form: Form = Form.AUTO, shapes: dict[Value, Shape] | None = None
+) -> Bundle:
+    """`shapes` are for the signature of a graph that is wrapped as a SavedModel."""
+    wrap = form is Form.SAVED_MODEL and model.kind is not Kind.SAVED_MODEL
+    kind = Kind.SAVED_MODEL if wrap else model.kind
+    is_text = form is Form.TEXT or (model.is_text and model.kind is Kind.SAVED_MODEL)
+    if model.path and not model.changed and not wrap and is_text == model.is_text:
+        spans = [_whole(model.path)]
+    else:
+        spans = _encode(model, _wrapped(model, shapes or {}) if wrap else model.wrapper, is_text)
+    if kind is Kind.SAVED_MODEL:
+        main = "saved_model.pbtxt" if is_text else "saved_model.pb"
+    else:
+        main = "graph.meta" if kind is Kind.META_GRAPH else "graph.pbtxt" if is_text else "graph.pb"
+    bundle = Bundle(kind, main, is_text, model.checkpoint, {main: spans})
+    stale = {main, *(("saved_model.pb", "saved_model.pbtxt") if model.changed else ())}
+    bundle.files |= {n: [_whole(path)] for n, path in model.files.items() if n not in stale}
+    if model.changed and _FINGERPRINT in bundle.files:
+        bundle.files[_FINGERPRINT] = [Span(memoryview(_fingerprint(model, scratch)))]
+    return bundle
+
+
+def _whole(path: Path) -> Span:
+    return Span(sniff.map_file(path), path)
+
+
+def _encode(model: Model, wrapper: Any, is_text: bool) -> list[Span]:
+    skeleton, kind = graphdef.serialize(model.module), GraphDef
+    if wrapper is not None:
+        kind = type(wrapper)
+        message = kind()
+        message.CopyFrom(wrapper)
+        meta = message.meta_graphs[model.meta_index] if kind is SavedModel else message
+        meta.graph_def.ParseFromString(skeleton)
+        _list_ops(model, meta.meta_info_def.stripped_op_list.op)
+        skeleton = message.SerializeToString(deterministic=True)
+    spans = wire.splice(skeleton, kind.DESCRIPTOR, model.module.weights)
+    if (size := sum(map(len, spans))) > sniff.MAX_MESSAGE:
+        raise RegraftError(
+            Reason.LIMIT_EXCEEDED,
+            f"the result's graph would take {format_bytes(size)}, and protobuf cannot read more "
+            "than 2 GiB. Leave the weights as variables, or extract a part.",
+        )
+    if is_text:
+        text = text_format.MessageToString(kind.FromString(wire.join(spans)))
+        return [Span(memoryview(text.encode()))]
+    return spans
+
+
+def _list_ops(model: Model, listed: Any) -> None:
+    """A MetaGraph that lists the definitions of its ops must list the new ones too."""
+    known = {op.name for op in listed}
+    used = {op for graph in model.module.graphs for op, nodes in graph.by_op.items() if nodes}
+    for op in sorted(used - known) if known else ():
+        if signature := op_defs.registered(op):
+            listed.append(signature.proto)
+
+
+def _wrapped(model: Model, shapes: dict[Value, Shape]) -> Any:
+    module = model.module
+    if module.main.has(*ops.VARIABLES):
+        raise RegraftError(
+            Reason.BAD_ARGUMENT,
+            "a graph with variables cannot be wrapped as a SavedModel. Begin with `freeze`.",
+        )
+    saved = SavedModel(saved_model_schema_version=1)
+    meta = saved.meta_graphs.add()
+    meta.meta_info_def.tags.append("serve")
+    signature = meta.signature_def["serving_default"]
+    signature.method_name = "tensorflow/serving/predict"
+    for infos, values in ((signature.inputs, module.inputs), (signature.outputs, module.outputs)):
+        for key, value in values.items():
+            info = infos[signature_key(key)]
+            info.name, info.dtype = value.name, value.dtype.base if value.dtype else 0
+            attrs.encode_shape(shapes.get(value), info.tensor_shape)
+    model.meta_index = 0
+    return saved
+
+
+def signature_key(name: str) -> str:
+    """The key under which a wrapped graph serves the tensor that the request called `name`."""
+    return name.removesuffix(":0").replace(":", "_")
+
+
+def _fingerprint(model: Model, scratch: Path) -> bytes:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        files = {"saved_model.pb": _encode(model, model.wrapper, is_text=False)}
+        files |= {n: [_whole(p)] for n, p in model.files.items() if n.endswith("variables.index")}
+        store(Bundle(Kind.SAVED_MODEL, "saved_model.pb", files=files), Path(folder))
+        return fingerprinting.CreateFingerprintDef(folder)
+
+
+def store(bundle: Bundle, root: Path, name: str = "the result") -> Source:
+    """Write the bundle's files under `root`. A file that is all of another becomes a link."""
+    for file_name, spans in bundle.files.items():
+        path = inside(root, file_name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        whole = spans[0].path if len(spans) == 1 else None
+        if whole and whole.stat().st_size == len(spans[0]):
+            os.link(whole, path)
+        else:
+            with path.open("wb") as file:
+                file.writelines(span.data for span in spans)
+    return Source(name, root, bundle.main, bundle.checkpoint)

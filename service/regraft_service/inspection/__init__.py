@@ -1,0 +1,1 @@
+"""What is inside a model: a summary, and the connections of its nodes."""

@@ -1,0 +1,1 @@
+"""The graph, its tensors, the editor that changes it, and structural checks."""

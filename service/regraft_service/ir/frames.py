@@ -1,0 +1,82 @@
+"""TF1 control flow: which loop a node is in, and under which conditions it runs.
+
+A node with no inputs is outside every loop and branch unless a control edge pulls it in.
+"""
+
+from __future__ import annotations
+
+from regraft_service.ir import ops
+from regraft_service.ir.graph import Graph, Node, Value
+from regraft_service.ir.traversal import (
+    downstream,
+    execution_order,
+    forward_predecessors,
+    through_identities,
+)
+
+Frame = tuple[str, ...]
+"""The names of the enclosing loops, outermost first."""
+
+
+class Frames:
+    """Which loop each node's outputs belong to, worked out on demand."""
+
+    def __init__(self) -> None:
+        self._known: dict[Node, Frame] = {}
+
+    def of(self, node: Node) -> Frame:
+        if not node.graph.has(*ops.ENTERS):
+            return ()
+        chain: list[Node] = []
+        current: Node | None = node
+        while current is not None and current not in self._known:
+            chain.append(current)
+            current = next(iter(forward_predecessors(current)), None)
+        frame = self._known[current] if current is not None else ()
+        for link in reversed(chain):
+            if link.op in ops.ENTERS:
+                frame = (*frame, link.attr("frame_name"))
+            elif link.op in ops.EXITS:
+                frame = frame[:-1]
+            self._known[link] = frame
+        return frame
+
+
+Guard = tuple[Value, int]
+"""A Switch's predicate, and the port that must be the live one."""
+
+
+def guards(graph: Graph) -> dict[Node, frozenset[Guard]]:
+    """For each node inside a TF1 cond or loop body, the conditions under which it runs."""
+    found: dict[Node, frozenset[Guard]] = {}
+    if not graph.has(*ops.SWITCHES):
+        return found
+    none: frozenset[Guard] = frozenset()
+
+    def of(value: Value) -> frozenset[Guard]:
+        own = found.get(value.node, none)
+        if value.node.op in ops.SWITCHES:
+            return own | {(through_identities(value.node.inputs[1]), value.port)}
+        return own
+
+    for node in execution_order(downstream(graph.nodes(*ops.SWITCHES))):
+        if node.op in ops.MERGES:
+            ways = [of(v) for v in node.inputs if v.node.op not in ops.NEXT_ITERATIONS]
+            conditions = frozenset.intersection(*ways) if ways else none
+        else:
+            conditions = none.union(
+                *map(of, node.inputs), *(found.get(c, none) for c in node.controls)
+            )
+        if node.op in ops.EXITS:
+            conditions = frozenset(g for g in conditions if g[0].node.op != "LoopCond" or g[1])
+        if conditions:
+            found[node] = conditions
+    return found
+
+
+def unfetchable(graph: Graph) -> set[Node]:
+    """The nodes whose outputs may be dead or belong to a loop, so that a run cannot fetch them."""
+    if not graph.has(*ops.V1_CONTROL_FLOW):
+        return set()
+    frames = Frames()
+    return {*guards(graph), *(n for n in graph if n.op in ops.SWITCHES or frames.of(n))}

@@ -1,0 +1,1 @@
+"""The pipeline syntax, the registry of transforms, and the runner."""

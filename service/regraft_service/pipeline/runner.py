@@ -1,0 +1,160 @@
+"""Running a pipeline's steps on a model, and keeping the record of each."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from regraft.errors import Reason, RegraftError, did_you_mean
+from regraft_service.formats import twins
+from regraft_service.formats.model import Snapshot
+from regraft_service.ir import checks
+from regraft_service.ir.editor import Editor, refuse
+from regraft_service.ir.graph import Module
+from regraft_service.ir.journal import Journal, Promise
+from regraft_service.pipeline import parameters, registry, syntax
+from regraft_service.pipeline.context import Context
+from regraft_service.runtime.environment import CannotRun
+
+_IGNORABLE = (Reason.TRANSFORM_REFUSED, Reason.UNKNOWN_NAME)
+
+
+@dataclass(frozen=True)
+class Step:
+    transform: registry.Transform
+    args: Any
+    text: str
+    ignore_errors: bool
+
+
+@dataclass
+class Stage:
+    """A finished step, or the part of one that kept a single promise."""
+
+    name: str
+    journal: Journal
+    seconds: float
+    nodes_before: int
+    nodes_after: int
+    renames: dict[str, str] = field(default_factory=dict)
+    """Node labels before the stage to labels after it."""
+    rules: dict[str, str] = field(default_factory=dict)
+    """For the label of each node that it touched, the rule that did."""
+    before: Snapshot | None = None
+    """The model as the stage found it; kept if asked for, and if it is not just the original."""
+
+
+def plan(pipeline: str, files: Mapping[str, Path] | None = None) -> list[Step]:
+    """Check a whole pipeline before any of it runs."""
+    known, steps = registry.transforms(), []
+    for call in syntax.parse(pipeline):
+        name = call.name.text
+        if name not in known:
+            hint = did_you_mean(name, known, 1) or " `regraft transforms` lists them."
+            raise syntax.pipeline_error(call.name.place, f"there is no transform '{name}'.{hint}")
+        args, ignore_errors = parameters.bind(known[name].declaration, call, files or {})
+        steps.append(Step(known[name], args, call.text, ignore_errors))
+    return steps
+
+
+def run(
+    steps: list[Step],
+    context: Context,
+    keep_history: bool = False,
+    on_step: Callable[[int, Step], None] | None = None,
+) -> list[Stage]:
+    """Apply the steps to `context.model`. `keep_history` is what validation needs for blame."""
+    stages: list[Stage] = []
+    for index, step in enumerate(steps):
+        if on_step:
+            on_step(index, step)
+        try:
+            stages += _StepRun(step, context, keep_history).run()
+        except RegraftError as error:
+            raise error.within(step.text) from None
+    return stages
+
+
+class _StepRun:
+    def __init__(self, step: Step, context: Context, keep_history: bool) -> None:
+        self.step, self.context, self.keep_history = step, context, keep_history
+        self.stages: list[Stage] = []
+        self._begin()
+
+    def _begin(self) -> None:
+        model = self.context.model
+        self.start, self.nodes = time.perf_counter(), model.module.node_count
+        self.kind, self.ops = model.kind, _op_counts(model.module)
+        self.before = Snapshot(model) if self.keep_history and model.changed else None
+
+    def run(self) -> list[Stage]:
+        step, context = self.step, self.context
+        fallback = (self.before or Snapshot(context.model)) if step.ignore_errors else None
+        journal = Journal(step.text, step.transform.promise)
+        edit = Editor(context.model.module, journal, self._next_stage)
+        try:
+            try:
+                step.transform(edit, step.args, context)
+            except CannotRun as error:
+                raise refuse(f"TensorFlow cannot run what this step needs: {error}.") from None
+            edit.finish()
+            self._end(edit.journal)
+        except RegraftError as error:
+            if fallback is None or error.reason not in _IGNORABLE:
+                raise
+            context.model, self.stages = fallback.restore(), []
+            self.ops = _op_counts(context.model.module)
+            self.kind, self.nodes = context.model.kind, context.model.module.node_count
+            self._end(Journal(step.text, warnings=[f"skipped under ignore_errors: {error}"]))
+        return self.stages
+
+    def _next_stage(self, journal: Journal) -> None:
+        self._end(journal)
+        self._begin()
+
+    def _end(self, journal: Journal) -> None:
+        model = self.context.model
+        journal.edits += model.kind is not self.kind
+        edited = [node for node in journal.touched if node.alive]
+        for problem in checks.node_problems(edited):
+            raise refuse(f"it would break the graph: {problem}")
+        if journal.edits:
+            model.changed = True
+            if journal.promise is not Promise.EXACT:
+                journal.notes += twins.drop_twins(model)
+            if journal.promise is Promise.CHANGES:
+                journal.warnings += _stale_gradients(self.ops, _op_counts(model.module))
+        seconds = time.perf_counter() - self.start
+        stage = Stage(
+            self.step.transform.name, journal, seconds, self.nodes, model.module.node_count
+        )
+        if self.keep_history:
+            stage.before = self.before
+            stage.rules = {node.label: rule for node, rule in journal.touched.items()}
+            stage.renames = {
+                old + node.label.removeprefix(node.name): node.label
+                for node, old in journal.renamed.items()
+            }
+        self.stages.append(stage)
+
+
+def _op_counts(module: Module) -> dict[str, int]:
+    counts: dict[str, int] = {}
+    for graph in module.graphs:
+        for op, nodes in graph.by_op.items():
+            counts[op] = counts.get(op, 0) + len(nodes)
+    return counts
+
+
+def _stale_gradients(before: dict[str, int], after: dict[str, int]) -> Iterator[str]:
+    for op, count in before.items():
+        if after.get(op, 0) < count:
+            prefixes = (f"{op}Grad", f"{op}Backprop")
+            for gradient in (g for g, left in after.items() if left and g.startswith(prefixes)):
+                yield (
+                    f"{after[gradient]} {gradient} node(s) still compute the gradient of {op}, so "
+                    "the graph's own training ops no longer match it"
+                )

@@ -1,0 +1,1 @@
+"""Everything that hands a graph to TensorFlow: running, shapes, op policy, devices."""

@@ -1,0 +1,49 @@
+"""The terms on which one job may run graphs."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass, field
+
+from regraft_service.ir import tensors
+from regraft_service.ir.tensors import Array
+from regraft_service.limits import Limits
+from regraft_service.runtime.policy import Policy
+
+
+class CannotRun(Exception):
+    """TensorFlow could not, or may not, run a graph. The message completes "it cannot run: "."""
+
+
+class NotAllowed(CannotRun):
+    """The graph needs something that this server will not do, or ran out of time or memory."""
+
+
+class OutOfDeviceMemory(NotAllowed):
+    pass
+
+
+@dataclass
+class Environment:
+    limits: Limits = field(default_factory=Limits)
+    policy: Policy = field(default_factory=Policy)
+    device: str = "cpu"
+    """`cpu` or `gpu`."""
+    deadline: float = math.inf
+    """On the monotonic clock."""
+    _feeds: dict[tuple[object, ...], list[Array]] = field(default_factory=dict)
+
+    @property
+    def seconds_left(self) -> float:
+        return min(self.deadline - time.monotonic(), self.limits.max_job_time)
+
+    def feedable(self, weight: Array) -> Array:
+        """An aligned copy of a weight, shared by every session that needs the same bits."""
+        ends = weight.reshape(-1)[:: max(weight.size // 16, 1)].tobytes()
+        similar = self._feeds.setdefault((weight.dtype, weight.shape, ends), [])
+        for held in similar:
+            if tensors.same_bits(held, weight):
+                return held
+        similar.append(tensors.aligned(weight))
+        return similar[-1]

@@ -1,0 +1,56 @@
+"""Which ops a worker executes. An op that is not listed is never run, in folding or validation.
+
+`is_stateful` is no guide here: ReadFile and PyFuncStateless are stateless, and Assert is not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from importlib import resources
+
+from regraft_service.formats import op_defs
+from regraft_service.ir import traversal
+from regraft_service.ir.graph import Node
+
+ALLOWED = frozenset(
+    op
+    for line in (resources.files(__package__) / "allowed_ops.txt").read_text().splitlines()
+    for op in line.partition("#")[0].split()
+)
+CHECKPOINT_READERS = frozenset({"Restore", "RestoreSlice", "RestoreV2"})
+ASSET_READERS = {
+    "InitializeTableFromTextFile": 1,
+    "InitializeTableFromTextFileV2": 1,
+    "ReadFile": 0,
+}
+"""Each with the input that holds a path. `export` ties those paths to the model's own files."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    extra: tuple[str, ...] = ()
+    """Patterns of further ops that the operator allows."""
+
+    def allows(self, op: str) -> bool:
+        return op in ALLOWED or any(fnmatchcase(op, pattern) for pattern in self.extra)
+
+    def obstacle(self, nodes: Iterable[Node], also: Iterable[str] = ()) -> str | None:
+        """Why `nodes`, with the functions that they call, may not run; or None."""
+        nodes, cleared = list(nodes), set(also)
+        groups: list[Iterable[Node]] = [nodes, *traversal.called_functions(nodes)]
+        for group in groups:
+            for node in group:
+                op = node.op
+                if op in cleared or not traversal.is_real(node):
+                    continue
+                if op == "PrintV2" and not str(node.attr("output_stream")).startswith("file"):
+                    continue
+                if op not in node.graph.module.functions:
+                    if op_defs.registered(op) is None:
+                        return f"node '{node.label}' is a {op}, an op that this TensorFlow lacks"
+                    if not self.allows(op):
+                        return f"node '{node.label}' is a {op}, an op that this server does not run"
+                cleared.add(op)
+        return None

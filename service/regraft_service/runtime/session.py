@@ -1,0 +1,165 @@
+"""Running part of a graph under stock TensorFlow, with its optimizers off unless asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
+
+from regraft_service.formats import checkpoints
+from regraft_service.formats.model import Model
+from regraft_service.ir import traversal
+from regraft_service.ir.graph import Graph, Node, Value
+from regraft_service.ir.tensors import Array
+from regraft_service.runtime import state
+from regraft_service.runtime.environment import CannotRun, Environment, NotAllowed
+from regraft_service.runtime.export import Export, Options
+from regraft_service.runtime.importing import import_graph, translated_errors
+
+# The share of the job's remaining time that one run may take, so that a graph that never ends
+# still leaves time to say so.
+_TIME_SHARE = 0.6
+
+
+class Session:
+    """A graph imported once, for many runs. Raises `CannotRun`, never TensorFlow's errors.
+
+    Given a model, it first restores the variables and runs the initializers, as a loader would.
+    Given a graph, which may be a function's body, it does neither.
+    """
+
+    def __init__(
+        self,
+        subject: Model | Graph,
+        fetches: Iterable[Value],
+        feeds: Iterable[Value],
+        env: Environment,
+        options: Options | None = None,
+        optimizers: bool = False,
+    ) -> None:
+        self._env, self._feeds = env, list(dict.fromkeys(feeds))
+        self._callables: dict[tuple[Any, ...], Any] = {}
+        self.ran: set[Node | Graph] = set()
+        """The main graph's nodes, and the marked functions, that traced runs have executed."""
+        self.graph = subject if isinstance(subject, Graph) else subject.module.main
+        with translated_errors():
+            self._prepare(subject, list(fetches), options or Options())
+            assignments = {self.export.add_assignment(n): v for n, v in self.setup.assigned.items()}
+            self._constants = {self.export.name(v): a for v, a in self.setup.feeds.items()}
+            self._constants |= {n.out.name: env.feedable(n.array) for n in self.export.weights}
+            self._session = tf.compat.v1.Session(
+                graph=self._import(), config=_config(env, optimizers)
+            )
+            if assignments:
+                values = {source: value for (_, source), value in assignments.items()}
+                self._call((), values, tuple(op for op, _ in assignments))
+            for stage in self.setup.stages:
+                self._call((), {}, tuple(node.name for node in stage))
+
+    def _prepare(self, subject: Model | Graph, fetches: list[Value], options: Options) -> None:
+        fed, readers = set(self._feeds), set[str]()
+        self.setup = state.Setup()
+        if isinstance(subject, Model):
+            self.setup = state.plan(subject, traversal.upstream(fetches, fed), self._env.policy)
+            readers = state.own_file_readers(subject)
+            assets = str(subject.assets) if subject.assets else None
+            options = replace(options, checkpoint=checkpoints.path_of(subject), assets=assets)
+        fed.update(self.setup.feeds)
+        targets = [*self.setup.assigned, *(node for stage in self.setup.stages for node in stage)]
+        self.members = traversal.upstream([*fetches, *targets], fed)
+        """Every node that was imported."""
+        if obstacle := self._env.policy.obstacle(self.members, readers):
+            raise NotAllowed(obstacle)
+        cuts = [*self._feeds, *self.setup.feeds]
+        if untyped := next((value for value in cuts if value.dtype is None), None):
+            raise CannotRun(f"the dtype of '{untyped.name}' is unknown")
+        self.export = Export(self.graph, self.members, dict.fromkeys(cuts), options)
+
+    def _import(self) -> Any:
+        return import_graph(self.export.serialize())
+
+    def run(
+        self, fetches: Sequence[Value], feeds: Mapping[Value, Array], trace: bool = False
+    ) -> list[Array]:
+        name = self.export.name
+        return self.run_named([name(v) for v in fetches], feeds, trace)
+
+    def run_named(
+        self, fetches: Sequence[str], feeds: Mapping[Value, Array], trace: bool = False
+    ) -> list[Array]:
+        named = {self.export.name(value): array for value, array in feeds.items()}
+        # A session refuses to both feed and fetch a tensor.
+        given = self._constants | named
+        wanted = tuple(dict.fromkeys(name for name in fetches if name not in given))
+        with translated_errors():
+            results = self._call(wanted, named, (), trace) if wanted else []
+        found = given | dict(zip(wanted, map(_as_array, results), strict=True))
+        return [found[name] for name in fetches]
+
+    def _call(
+        self,
+        fetches: tuple[str, ...],
+        feeds: dict[str, Array],
+        targets: tuple[str, ...],
+        trace: bool = False,
+    ) -> list[Any]:
+        feeds = self._constants | feeds
+        key = (fetches, tuple(feeds), targets, trace)
+        if key not in self._callables:
+            spec = config_pb2.CallableOptions(feed=list(feeds), fetch=fetches, target=targets)
+            if trace:
+                spec.run_options.trace_level = config_pb2.RunOptions.SOFTWARE_TRACE
+            self._callables[key] = self._session._make_callable_from_options(spec)
+        metadata = config_pb2.RunMetadata() if trace else None
+        results = self._callables[key](*feeds.values(), run_metadata=metadata)
+        if metadata is not None:
+            self._note_trace(metadata)
+        return results
+
+    def _note_trace(self, metadata: Any) -> None:
+        names = {n.node_name for d in metadata.step_stats.dev_stats for n in d.node_stats}
+        by_name, marks = self.graph.by_name, self.export.marks
+        for name in names:
+            if (last := name.rpartition("/")[2]) in marks:
+                self.ran.add(marks[last])
+            elif name in by_name:
+                self.ran.add(by_name[name])
+
+    def close(self) -> None:
+        self._callables.clear()
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def evaluate(values: Collection[Value], env: Environment) -> dict[Value, Array]:
+    """Compute tensors of one graph that depend on no input, in a single run."""
+    if not values:
+        return {}
+    wanted = list(values)
+    with Session(wanted[0].node.graph, wanted, (), env, Options(lenient=True)) as session:
+        return dict(zip(wanted, session.run(wanted, {}), strict=True))
+
+
+def _as_array(result: Any) -> Array:
+    return np.array(result, object) if isinstance(result, bytes) else np.asarray(result)
+
+
+def _config(env: Environment, optimizers: bool) -> Any:
+    config = config_pb2.ConfigProto(allow_soft_placement=True)
+    config.operation_timeout_in_ms = max(int(env.seconds_left * _TIME_SHARE * 1000), 1)
+    config.gpu_options.allow_growth = True
+    if env.device == "cpu":
+        config.device_count["GPU"] = 0
+    if not optimizers:
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        config.graph_options.optimizer_options.opt_level = config_pb2.OptimizerOptions.L0
+    return config

@@ -1,0 +1,91 @@
+"""Static shapes, as TensorFlow's own shape functions infer them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from regraft_service.ir import attrs, ops, traversal
+from regraft_service.ir.graph import ARG, Graph, Node, Value
+from regraft_service.ir.tensors import Shape
+from regraft_service.runtime.environment import CannotRun, Environment
+from regraft_service.runtime.export import Export, Options
+from regraft_service.runtime.importing import import_graph, translated_errors
+
+
+def infer_shapes(values: Iterable[Value], env: Environment) -> dict[Value, Shape]:
+    """The shape of each of `values`, which may be in any graphs; None where nothing is known.
+
+    It imports all that the values depend on, so ask once for many. Shapes that a file recorded
+    are ignored, since they may be stale, and a dimension that an input leaves free stays free.
+    """
+    by_graph: dict[Graph, list[Value]] = {}
+    for value in values:
+        by_graph.setdefault(value.node.graph, []).append(value)
+    shapes: dict[Value, Shape] = {}
+    for graph, wanted in by_graph.items():
+        members = traversal.upstream(wanted)
+        # A fed tensor keeps its shape, but nothing may be deduced from its usual value.
+        fed = [v for v in graph.module.fed if v.node in members and v.node.op not in ops.FEEDABLE]
+        shapes |= _infer(graph, wanted, _infer(graph, fed, {}, env), env)
+    return shapes
+
+
+def _infer(
+    graph: Graph, wanted: Collection[Value], cuts: dict[Value, Shape], env: Environment
+) -> dict[Value, Shape]:
+    shapes: dict[Value, Shape] = {value: cuts.get(value) for value in wanted}
+    if not wanted:
+        return shapes
+    cuts = dict(cuts)
+    blocked = _blocked(traversal.upstream(wanted, cuts), env)
+    cuts |= {v: _declared(v) for node in blocked for v in node.outputs if v not in cuts}
+    members = [node for node in traversal.upstream(wanted, cuts) if node not in blocked]
+    try:
+        with translated_errors():
+            export = Export(graph, members, cuts, Options(lenient=True, for_shapes=True))
+            imported = import_graph(export.serialize(), with_operations=True)
+    except CannotRun:
+        return shapes
+    for value in wanted:
+        if value in cuts:
+            shapes[value] = cuts[value]
+        else:
+            shape = imported.get_tensor_by_name(value.name).shape
+            shapes[value] = None if shape.rank is None else tuple(shape.as_list())
+    return shapes
+
+
+def _blocked(members: Collection[Node], env: Environment) -> set[Node]:
+    """Nodes to stand placeholders in for. Inference runs kernels, so the op policy holds here."""
+    verdicts: dict[str, bool] = {ARG: True}
+    blocked = set()
+    for node in members:
+        if node.functions:
+            is_blocked = env.policy.obstacle([node]) is not None
+        elif (is_blocked := verdicts.get(node.op)) is None:  # type: ignore[assignment]
+            is_blocked = verdicts[node.op] = env.policy.obstacle([node]) is not None
+        if is_blocked:
+            blocked.add(node)
+    pending = [node for node in blocked if node.output_types is None or node.op == ARG]
+    while pending:
+        # With no dtype there can be no placeholder, so the consumer goes as well.
+        for value in pending.pop().outputs:
+            users = [n for n in value.users if n not in blocked] if value.dtype is None else []
+            blocked.update(users)
+            pending += users
+    return blocked
+
+
+def _declared(value: Value) -> Shape:
+    node, function = value.node, value.node.graph.function
+    if node.op == ARG and function is not None:
+        index = node.graph.args.index(node)
+        own = function.arg_attr[index].attr if index in function.arg_attr else {}
+        if "_input_shapes" in function.attr:
+            listed = function.attr["_input_shapes"].list.shape[index : index + 1]
+        else:
+            listed = own["_output_shapes"].list.shape if "_output_shapes" in own else ()
+        return attrs.decode_shape(listed[0]) if listed else None
+    # An iterator says what it yields.
+    yields = node.attr("output_shapes", []) if node.op.startswith("IteratorGetNext") else []
+    return yields[value.port] if value.port < len(yields) else None

@@ -1,0 +1,1 @@
+"""The built-in transforms, one family a module. The registry imports every module here."""

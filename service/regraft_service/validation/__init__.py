@@ -1,0 +1,1 @@
+"""Evidence of whether two models compute the same thing."""
