@@ -1,0 +1,204 @@
+"""Removing the branches that a constant condition never takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from regraft_service.ir import inlining, ops, tensors, traversal
+from regraft_service.ir.dtypes import BOOL, INT32
+from regraft_service.ir.editor import Editor
+from regraft_service.ir.graph import RETURN, Graph, Node, Value
+from regraft_service.transforms.cleanup.ordering import keep_waiting
+
+_CARRIERS = frozenset({"Identity", "Enter", "Switch"})
+
+
+def remove_dead_branches(edit: Editor, excludes: Callable[[Node], bool] = lambda _: False) -> None:
+    for graph in edit.module.graphs:
+        for node in graph.nodes(*ops.IFS, *ops.CASES):
+            if not excludes(node):
+                _take_branch(edit, node)
+        _resolve_switches(edit, [n for n in graph.nodes("Switch", "RefSwitch") if not excludes(n)])
+
+
+def scalar_behind(value: Value) -> Node | None:
+    """The scalar Const whose value this has whenever it is live, in any branch or loop."""
+    fed = value.node.graph.module.fed
+    while value not in fed and value.node.op in _CARRIERS:
+        value = value.node.inputs[0]
+    node = value.node
+    is_scalar = value not in fed and node.op == "Const" and not tensors.shape_of(node.tensor)
+    return node if is_scalar else None
+
+
+def _take_branch(edit: Editor, node: Node) -> None:
+    selector = scalar_behind(node.inputs[0])
+    if selector is None or edit.is_fed(node):
+        return
+    if node.op in ops.IFS:
+        branch = node.raw_attr("then_branch" if selector.array.item() else "else_branch").func
+    else:
+        branches, index = node.raw_attr("branches").list.func, int(selector.array)
+        branch = branches[index if 0 <= index < len(branches) else -1]
+    target = type(node.raw_attr("Tout"))(func=branch)
+    op = "PartitionedCall" if node.op.startswith("Stateless") else "StatefulPartitionedCall"
+    keep_waiting(edit, node, node.inputs[:1])
+    edit.rewrite(node, op, node.inputs[1:], f=target, Tin=node.attr("Tin"), Tout=node.attr("Tout"))
+    if inlining.why_not_inline(node) is None:
+        inlining.inline_call(edit, node)
+    edit.count("branches resolved")
+
+
+def _resolve_switches(edit: Editor, switches: list[Node]) -> None:
+    groups: dict[Node, dict[Node, int]] = {}
+    for switch in switches:
+        if flag := scalar_behind(switch.inputs[1]):
+            groups.setdefault(flag, {})[switch] = int(flag.array)
+    # A loop inside a branch dies only as a whole, so all Switches are tried together first.
+    everything = {switch: port for group in groups.values() for switch, port in group.items()}
+    if everything and _resolve(edit, everything):
+        for group in groups.values():
+            live_ports = {switch: port for switch, port in group.items() if switch.alive}
+            if reason := _resolve(edit, live_ports):
+                for switch in live_ports:
+                    edit.skip(switch, reason)
+
+
+def _resolve(edit: Editor, live_ports: Mapping[Node, int]) -> str | None:
+    """Remove what these Switches never reach, or else change nothing and say why."""
+    dead, survivors = _find_dead(live_ports)
+    if reason := _obstacle(edit, live_ports, dead, survivors):
+        return reason
+    for merge, slots in survivors.items():
+        for control in [c for c in merge.controls if c in dead]:
+            edit.remove_control(merge, control)
+        _narrow(edit, merge, slots)
+    edit.remove(*dead)
+    for switch, port in live_ports.items():
+        if switch not in dead:
+            data, flag = switch.inputs
+            keep_waiting(edit, switch, [flag])
+            if port:
+                edit.reroute(Value(switch, port), switch.out)
+            edit.rewrite(switch, "RefIdentity" if switch.op == "RefSwitch" else "Identity", [data])
+    edit.count("branches resolved", len(live_ports))
+    return None
+
+
+def _find_dead(live_ports: Mapping[Node, int]) -> tuple[dict[Node, None], dict[Node, set[int]]]:
+    """The nodes that never run, and for each Merge that still does, its dead input slots."""
+    dead: dict[Node, None] = {}
+    merges: dict[Node, set[int]] = {}
+    ways_in: dict[Node, int] = {}
+    edges = [use for switch, port in live_ports.items() for use in Value(switch, 1 - port).uses]
+    for node, slot in edges:
+        if node in dead:
+            continue
+        if node.op in ops.MERGES:
+            if node not in merges:
+                merges[node] = set()
+                ways_in[node] = sum(v.node.op not in ops.NEXT_ITERATIONS for v in node.inputs)
+            if slot < 0 or slot in merges[node]:
+                continue
+            merges[node].add(slot)
+            ways_in[node] -= node.inputs[slot].node.op not in ops.NEXT_ITERATIONS
+            if ways_in[node]:
+                continue
+        dead[node] = None
+        edges += [*node.uses, *((dependent, -1) for dependent in node.dependents)]
+    return dead, {merge: slots for merge, slots in merges.items() if merge not in dead}
+
+
+def _obstacle(
+    edit: Editor,
+    live_ports: Mapping[Node, int],
+    dead: Mapping[Node, None],
+    survivors: Mapping[Node, set[int]],
+) -> str | None:
+    if any(edit.is_boundary(node) or node.op == RETURN for node in (*live_ports, *dead)):
+        return "an output or a collection refers to its branch; `freeze` drops the collections"
+    if any(node.op == "ControlTrigger" for node in dead):
+        return "a ControlTrigger waits for its dead branch"
+    indices = {value.node for value in edit.module.outputs.values() if value.port}
+    for merge, slots in survivors.items():
+        if any(v.node.op in ops.NEXT_ITERATIONS for v in merge.inputs) and slots:
+            return "its dead branch is part of a loop that still runs"
+        stays = merge.controls or len(merge.inputs) - len(slots) > 1
+        if edit.is_fed(merge) or merge in indices or (stays and 1 in merge.used_ports):
+            return "the index output of its Merge is in use, or the Merge is fed"
+    return None
+
+
+def _narrow(edit: Editor, merge: Node, dead_slots: set[int]) -> None:
+    live = {slot: value for slot, value in enumerate(merge.inputs) if slot not in dead_slots}
+    if len(live) > 1 or merge.controls:
+        # Unlike an Identity, a Merge runs even when its control inputs are dead.
+        edit.set_inputs(merge, list(live.values()))
+        edit.set_attr(merge, "N", len(live))
+        return
+    ((slot, value),) = live.items()
+    if Value(merge, 1).uses:
+        index = edit.constant(np.int32(slot), INT32, near=merge.graph, name=f"{merge.name}/index")
+        edit.add_control(index.node, merge)
+        edit.reroute(Value(merge, 1), index)
+    edit.rewrite(merge, "RefIdentity" if merge.op == "RefMerge" else "Identity", [value])
+
+
+def push_flags_into_functions(edit: Editor) -> None:
+    """Copy constant booleans into the functions that only one node runs, to decide their Ifs."""
+    module = edit.module
+    sites = list(edit.nodes(*ops.IFS, *ops.CASES, *ops.WHILES, *ops.CALLS))
+    flags = [
+        (site, slot, flag)
+        for site in sites
+        for slot, value in enumerate(site.inputs)
+        if value.dtype == BOOL and (flag := scalar_behind(value))
+    ]
+    if not flags:
+        return
+    callers: dict[Graph, set[Node]] = {}
+    for node in edit.nodes():
+        for function in node.functions:
+            callers.setdefault(function, set()).add(node)
+    for site, slot, flag in flags:
+        index = slot - (site.op in ops.IFS or site.op in ops.CASES)
+        if index < 0 or (site.op in ops.WHILES and not _is_invariant(site, index)):
+            continue
+        for function in site.functions:
+            is_private = len(callers[function]) == 1 and function.name not in module.held_functions
+            if is_private and _is_plain(function) and index < len(function.args):
+                _replace_argument(edit, function.args[index], flag)
+
+
+def _is_plain(function: Graph) -> bool:
+    """Whether it has no twin or gradient that would go on reading the argument, and no loop."""
+    assert function.function is not None
+    paired = ("api_implements", "forward_function_name", "backward_function_name")
+    return (
+        not any(key in function.function.attr for key in paired)
+        and not function.module.envelope.library.gradient
+        and not function.has(*ops.V1_CONTROL_FLOW)
+        and all(arg.port_names is None for arg in function.args)
+    )
+
+
+def _is_invariant(loop: Node, index: int) -> bool:
+    body = loop.graph.module.functions[loop.attr("body")]
+    if not _is_plain(body) or index >= min(len(body.args), len(body.returns)):
+        return False
+    return traversal.through_identities(body.returns[index].inputs[0]).node is body.args[index]
+
+
+def _replace_argument(edit: Editor, arg: Node, flag: Node) -> None:
+    # A loop goes on handing the argument to its next turn, so that it stays recognizably invariant.
+    spare = [u for u in arg.users if u.op == RETURN or _only_returns(u)]
+    if len(spare) < len(arg.users):
+        known = edit.constant(flag.array, near=arg.graph, name=f"{arg.name}/known")
+        edit.reroute(arg.out, known, spare)
+        edit.count("flags copied into functions")
+
+
+def _only_returns(node: Node) -> bool:
+    return node.op == "Identity" and all(user.op == RETURN for user, _ in node.uses)
