@@ -1,0 +1,133 @@
+"""Constant operands, and making altered copies of them and of the nodes that read them.
+
+An altered copy always gets a new name, so that a name never comes to mean another value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from regraft_service.ir import tensors
+from regraft_service.ir.dtypes import DType
+from regraft_service.ir.editor import Editor
+from regraft_service.ir.graph import Node, Value
+from regraft_service.ir.tensors import Array
+
+_SMALL = 1 << 16
+"""A constant of fewer bytes may be copied with no thought for the file's size."""
+_SPELLED_OUT = 1 << 20
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A Const as one node reads it: directly, through Identity nodes, or into a TF1 loop."""
+
+    path: tuple[Node, ...]
+    """From the reader's input back to the Const."""
+
+    @staticmethod
+    def of(value: Value) -> Operand | None:
+        """None if `value` is not a constant, or if a caller can feed it."""
+        fed, path, outside = value.node.graph.module.fed, [], False
+        while value not in fed:
+            node = value.node
+            path.append(node)
+            outside |= node.op == "Enter"
+            # A control edge from outside a loop cannot be handed to a node inside it.
+            if outside and node.controls:
+                return None
+            if node.op == "Const":
+                return Operand(tuple(path))
+            if node.op != "Identity" and not (node.op == "Enter" and node.attr("is_constant")):
+                return None
+            value = node.inputs[0]
+        return None
+
+    @property
+    def array(self) -> Array:
+        return self.path[-1].array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tensors.shape_of(self.path[-1].tensor)
+
+    @property
+    def waits(self) -> list[Node]:
+        """The control inputs on the way, which may be what ties the reader to a branch."""
+        return [control for node in self.path for control in node.controls]
+
+    @property
+    def is_small(self) -> bool:
+        return tensors.expanded_size(self.path[-1].tensor) < _SMALL
+
+    @property
+    def is_shared(self) -> bool:
+        pinned = self.path[0].graph.module.pinned
+        return any(len(node.uses) > 1 or node in pinned for node in self.path)
+
+    @property
+    def is_abridged(self) -> bool:
+        """Whether a few listed values stand for a large tensor, which a copy would spell out."""
+        const = self.path[-1]
+        stored = tensors.stored_size(const.tensor, const.graph.module.weights)
+        return tensors.expanded_size(const.tensor) > 2 * stored + _SPELLED_OUT
+
+    def restate(self, edit: Editor, array: Array, name: str) -> Value:
+        """A new constant that is available where, and only when, this one is."""
+        const = self.path[-1]
+        value = edit.constant(array, near=const.graph, name=name)
+        edit.set_device(value.node, const.device)
+        for node in reversed(self.path):
+            if node.op == "Enter":
+                value = variant(edit, node, [value], "copy", T=value.dtype).out
+        if self.waits and value.node.op == "Enter":
+            value = edit.add("Identity", [value], near=self.path[0]).out
+        for control in self.waits:
+            edit.add_control(value.node, control)
+        return value
+
+
+def integers(value: Value) -> Any:
+    """A constant axis, shape or padding as an int or nested lists; None if it is not constant."""
+    operand = Operand.of(value)
+    return None if operand is None else operand.array.tolist()
+
+
+def is_private(edit: Editor, node: Node) -> bool:
+    """Whether one input of one node is all that would notice if `node` went away."""
+    return len(node.uses) == 1 and not node.dependents and not edit.is_boundary(node)
+
+
+def variant(edit: Editor, node: Node, inputs: Sequence[Value], suffix: str, **changed: Any) -> Node:
+    """A node like `node`, with its device and control inputs, that reads `inputs`."""
+    copy = edit.add(node.op, inputs, near=node, name=f"{node.name}/{suffix}")
+    kept = {key: value for key, value in node.proto.attr.items() if key != "_output_shapes"}
+    for key, value in (kept | changed).items():
+        edit.set_attr(copy, key, value)
+    edit.inherit_controls(copy, [node])
+    return copy
+
+
+def constant_beside(edit: Editor, array: Array, value: Value, name: str) -> Value:
+    """A new constant for an op that also reads `value`, and so is in the same loop."""
+    made = edit.constant(array, near=value.node.graph, name=name)
+    if edit.frames.of(value.node):
+        edit.add_control(made.node, edit.anchor(value))
+    return made
+
+
+def narrowed(array: Array, dtype: DType) -> Array | None:
+    """`array` rounded to `dtype`; None if that overflows, or underflows for the bulk of it."""
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype.numpy, copy=False)
+    if not np.isfinite(result).all():
+        return None
+    if result.dtype == np.float16 and array.size:
+        largest = max(float(array.max()), -float(array.min()))
+        if 0 < largest < np.finfo(np.float16).smallest_normal:
+            return None
+    return result
