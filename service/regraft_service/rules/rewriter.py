@@ -132,7 +132,7 @@ class Rewriter:
             if len(misses) < _NEAREST or rule in misses:
                 misses[rule] = miss
         if not self.fired[rule]:
-            others = [m for m in self._nearest.get(rule, []) if m.root is not miss.root]
+            others = [m for m in self.nearest(rule) if m.root is not miss.root]
             ranked = sorted([miss, *others], key=lambda m: (not m.is_close, -m.progress))
             self._nearest[rule] = ranked[:_NEAREST]
 
@@ -142,10 +142,14 @@ class Rewriter:
             for rule, miss in misses.items() if node.alive else ():
                 self.edit.skip(node, f"rule '{rule.name}': {miss.reason}")
 
+    def nearest(self, rule: Rule) -> list[Miss]:
+        """The nearest misses of a rule that has not fired."""
+        return self._nearest.get(rule, [])
+
     def explain(self, rule: Rule) -> str:
         """Why a rule never fired."""
         lead = f"rule '{rule.name}' matched nothing"
-        if nearest := self._nearest.get(rule):
+        if nearest := self.nearest(rule):
             return f"{lead}. Nearest: " + "; ".join(
                 f"at '{m.root.label}' {m.reason}" for m in nearest
             )

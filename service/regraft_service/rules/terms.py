@@ -69,7 +69,7 @@ class Term:
         parts, value = [part.text for part in self.parts], self.value
         nested = (Kind.OPERATOR, Kind.COMPARISON, Kind.EITHER, Kind.LET, Kind.IF)
         if self.kind in (Kind.OPERATOR, Kind.BIND, Kind.INDEX):
-            loose = (Kind.OPERATOR,) if value in ("and", "or") else nested
+            loose = (Kind.OPERATOR, Kind.LET, Kind.IF) if value in ("and", "or") else nested
             parts = [f"({p.text})" if p.kind in loose else p.text for p in self.parts]
         match self.kind:
             case Kind.LITERAL:
