@@ -165,6 +165,35 @@ def test_a_model_that_changes_its_state_is_refused(tmp_path, resource):
         apply("freeze", source, outputs=["y"])
 
 
+@pytest.mark.parametrize(("resource", "v1"), [(False, True), (True, True), (True, False)])
+def test_a_write_in_a_training_branch_goes_once_the_flag_is_pinned(tmp_path, resource, v1):
+    def build(x):
+        mean = variable("mean", (4,), resource)
+        serving = tf.logical_not(tf.placeholder_with_default(False, (), "training"))
+        return tf.cond(serving, lambda: x - mean, lambda: x - mean.assign_add(x[0]))
+
+    source, want = trained(tmp_path / "m", build, v1_control_flow=v1)
+    with pytest.raises(RegraftError, match="pin_input"):
+        apply("freeze", source, outputs=["y"])
+    pipeline = "pin_input(name=training, value=false) freeze"
+    stock.assert_close(want, frozen_output(source, pipeline, outputs=["y"]))
+
+
+def test_two_handles_with_one_shared_name_are_one_variable(tmp_path):
+    def build(x):
+        gain = variable("gain", (4,), True)
+
+        @tf2.function
+        def shift(t):
+            handle = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=(4,), shared_name="gain")
+            return t + tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+
+        return shift(x * gain) + tf.cond(x[0, 0] < 99, lambda: shift(x), lambda: x)
+
+    source, want = trained(tmp_path / "m", build)
+    stock.assert_close(want, frozen_output(source, outputs=["y"]))
+
+
 def test_a_write_inside_a_loop_is_refused(tmp_path):
     def function(m, x):
         return tf2.while_loop(lambda t: t[0, 0] < 9, lambda t: [t + m.n.assign_add(1)], [x])[0]

@@ -66,6 +66,28 @@ def test_a_replaced_output_keeps_its_name():
     stock.assert_close(ACT**2, got)
 
 
+def test_two_outputs_can_trade_places():
+    donor = graph_of(lambda x: tf.add(x, tf.placeholder(tf.float32, (4,), "z")))
+    step = 'graft(donor=d, connect="x=a, z=b", replace="a=z, b=x")'
+    host = graph_of(lambda x: (tf.negative(x, "a"), tf.square(x, "b")))
+    got = stock.run(apply(step, host, donors={"d": donor}), ["a", "b"], {"x": RAMP})
+    stock.assert_close([RAMP**2, -RAMP], got)
+
+
+def test_a_function_used_as_an_op_is_renamed_with_its_gradient():
+    from tensorflow.python.framework.function import Defun
+
+    def build(forward):
+        slope = Defun(tf.float32, tf.float32, func_name="Slope")(lambda t, dy: forward(dy))
+        op = Defun(tf.float32, func_name="Act", grad_func=slope)(lambda t: forward(t))
+        return graph_of(lambda x: tf.identity(op(x), "y"))
+
+    after = apply('graft(donor=d, connect="x=y")', build(tf.exp), donors={"d": build(tf.negative)})
+    pairs = {(pair.function_name, pair.gradient_func) for pair in after.library.gradient}
+    assert pairs == {("Act", "Slope"), ("Act_1", "Slope_1")}
+    stock.assert_close(-np.exp(RAMP), stock.run(after, ["d/y"], {"x": RAMP})[0])
+
+
 def test_a_front_end_brings_its_input_and_retires_the_old_one():
     donor = graph_of(lambda x: tf.strings.to_number(x, name="y"), dtype=tf.string)
     model, _ = run_pipeline('graft(donor=d, replace="x=y")', host_graph(), donors={"d": donor})

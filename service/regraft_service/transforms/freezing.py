@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable
 
+from regraft.errors import RegraftError
 from regraft_service.formats import interface, meta_graph
 from regraft_service.formats.model import Model
 from regraft_service.ir import ops, traversal
@@ -20,7 +21,8 @@ from regraft_service.pipeline.registry import transform
 from regraft_service.runtime import state
 from regraft_service.runtime.export import Options
 from regraft_service.runtime.session import Session
-from regraft_service.transforms import cutting
+from regraft_service.transforms import cutting, optimize
+from regraft_service.transforms.cleanup import branches
 from regraft_service.transforms.variable_flow import VariableFlow
 
 _TABLE_FILLERS = ("InitializeTable", "LookupTableImport")
@@ -50,14 +52,14 @@ def freeze(edit: Editor, args: NoArguments, context: Context) -> None:
         _inline_needed(edit, roots)
     needed = traversal.upstream(roots, cutting.cut_points(module))
     _check_loader_not_needed(model, needed)
-    values = _read(edit, context, VariableFlow(needed).variables)
+    values = _read(edit, context, _variables_in(_with_functions(needed)))
     model.become_graph()
     module.targets = set(targets)
     module.pinned.update(targets)
     module.envelope.library.ClearField("registered_gradients")
     cutting.keep_needed(edit, context, with_initializers=False)
     with edit.rule("variables"):
-        flow = VariableFlow(module.main)
+        flow = _trace(edit, context)
         if stray := next((node for node in flow.variables if node not in values), None):
             raise refuse(f"variable '{stray.label}' is above an input. Run `extract` first.")
         flow.freeze(edit, values)
@@ -80,6 +82,21 @@ def _inline_needed(edit: Editor, roots: list[Node | Value]) -> None:
     edit.count("calls inlined", done)
 
 
+def _trace(edit: Editor, context: Context) -> VariableFlow:
+    try:
+        return VariableFlow(edit.module.main)
+    except RegraftError:
+        # The write may be in a training branch that `pin_input` has turned off.
+        branches.push_flags_into_functions(edit)
+        optimize.fold_constants(edit, optimize.FoldConstants(), context)
+        edit.note("folded constants, to remove the branches that change variables")
+        return VariableFlow(edit.module.main)
+
+
+def _with_functions(nodes: Collection[Node]) -> list[Node]:
+    return [*nodes, *(node for function in traversal.called_functions(nodes) for node in function)]
+
+
 def _variables_in(nodes: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if node.op in ops.VARIABLES]
 
@@ -94,8 +111,7 @@ def _check_loader_not_needed(model: Model, needed: Collection[Node]) -> None:
     names = [*meta_graph.init_ops(meta), meta.saver_def.restore_op_name] if meta is not None else []
     loaders = [graph.by_name.get(meta_graph.node_name(name)) for name in names]
     loaded = traversal.upstream(node for node in loaders if node is not None)
-    inner = (node for function in traversal.called_functions(needed) for node in function)
-    running = dict.fromkeys([*needed, *inner])
+    running = dict.fromkeys(_with_functions(needed))
     for node in running:
         if "HashTable" in node.op and not node.inputs:
             if not any(u.op.startswith(_TABLE_FILLERS) and u in running for u in node.users):
@@ -123,6 +139,8 @@ def _read(edit: Editor, context: Context, variables: list[Node]) -> dict[Node, A
     # Handles with one shared name are one variable, and the saver knows it by the first.
     owners = {_identity(node): node for node in reversed(main.nodes(*ops.VARIABLES))}
     for node in variables:
+        if not (dtype := node.attr("dtype")).is_data:
+            raise refuse(f"variable '{node.label}' is a {dtype}, which no constant holds. {_STAY}")
         if _identity(node) not in owners:
             raise refuse(f"variable '{node.label}' lives in a function, and has no value. {_STAY}")
     sources = dict.fromkeys(owners[_identity(node)] for node in variables)
@@ -174,8 +192,7 @@ def _check_values_exist(
         if variable in setup.assigned:
             raise refuse(f"variable '{variable.name}' {lack} and no initializer. {advice}")
         sources = traversal.upstream(user for user in variable.users if user in steps)
-        inner = (node for function in traversal.called_functions(sources) for node in function)
-        for node in (*sources, *inner):
+        for node in _with_functions(sources):
             if node.op in ops.RANDOM and not (node.attr("seed") or node.attr("seed2")):
                 raise refuse(
                     f"variable '{variable.name}' {lack}, and its initializer is random "

@@ -75,8 +75,7 @@ def hand_over(
         edit.set_input(user, slot, pairs[old])
     served = _served(context.model)
     taken = {o: n for o, n in pairs.items() if o in served and o.node not in spare}
-    for node in dict.fromkeys(value.node for value in taken):
-        _take_name(edit, node, taken)
+    _take_names(edit, taken)
     if cycle := checks.find_cycle(graph):
         shown = " -> ".join(f"'{node.name}'" for node in [*cycle[:8], cycle[0]])
         raise refuse(
@@ -127,22 +126,25 @@ def _served(model: Model) -> set[Value]:
     return (found | set(module.outputs.values())) - module.fed
 
 
-def _take_name(edit: Editor, node: Node, taken: Mapping[Value, Value]) -> None:
-    """The op moves to a new node, and its name goes on the tensors that replace its outputs."""
-    if any(value.node is node for value in edit.module.fed):
-        raise refuse(f"'{node.name}' gives both an input and an output. Run `extract` first.")
-    original = edit.copy([node], node.graph, "", {value: value for value in node.inputs})[node]
-    edit.inherit_controls(original, [node])
-    for user, slot in list(node.uses):
-        edit.set_input(user, slot, Value(original, user.inputs[slot].port))
-    for dependent in list(node.dependents):
-        edit.add_control(dependent, original)
-        edit.remove_control(dependent, node)
-    sources = [taken.get(value, value) for value in node.outputs]
-    sources = [Value(original, v.port) if v.node is node else v for v in sources]
-    edit.rewrite(node, "Identity" if len(sources) == 1 else "IdentityN", sources)
-    if not original.uses and not original.dependents:
-        edit.remove(original)
+def _take_names(edit: Editor, taken: Mapping[Value, Value]) -> None:
+    """Each op moves to a new node, and its name goes on the tensors that replace its outputs."""
+    originals: dict[Node, Node] = {}
+    for node in dict.fromkeys(value.node for value in taken):
+        if any(value.node is node for value in edit.module.fed):
+            raise refuse(f"'{node.name}' gives both an input and an output. Run `extract` first.")
+        originals |= edit.copy([node], node.graph, "", {value: value for value in node.inputs})
+        original = originals[node]
+        edit.inherit_controls(original, [node])
+        for user, slot in list(node.uses):
+            edit.set_input(user, slot, Value(original, user.inputs[slot].port))
+        for dependent in list(node.dependents):
+            edit.add_control(dependent, original)
+            edit.remove_control(dependent, node)
+    for node in originals:
+        sources = [taken.get(value, value) for value in node.outputs]
+        sources = [Value(originals.get(source, source), port) for source, port in sources]
+        edit.rewrite(node, "Identity" if len(sources) == 1 else "IdentityN", sources)
+    edit.remove(*(node for node in originals.values() if not node.uses and not node.dependents))
 
 
 @dataclass(frozen=True)

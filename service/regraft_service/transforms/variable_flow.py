@@ -183,7 +183,7 @@ def _cannot_freeze(variable: Node, user: Node) -> str:
     return (
         f"computing the outputs changes the variable '{variable.label}', at node '{user.label}' "
         f"({user.op}), so it cannot be a constant. If that happens only in training, put "
-        "`pin_input(name=..., value=false) optimize` first; otherwise keep the variables."
+        "`pin_input(name=..., value=false)` first; otherwise keep the variables."
     )
 
 
