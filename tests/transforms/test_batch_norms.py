@@ -332,6 +332,17 @@ def test_a_norm_inside_a_function_folds():
     assert count(folded(graph(inner)), "FusedBatchNormV3") == 0
 
 
+def test_weights_that_only_a_frozen_functions_noop_waits_for_leave_the_file():
+    def build(x):
+        kernel = tf.identity(weights(3, 3, 4, 64))
+        h = norm(tf.nn.conv2d(x, kernel, 1, "SAME"), 64)
+        with tf.control_dependencies([tf.group(kernel)]):
+            return tf.identity(h)
+
+    before = graph(build)
+    assert folded(before).ByteSize() < before.ByteSize()
+
+
 def test_the_keras_3_form_folds_after_its_constants():
     def build(x):
         stats = statistics(4)

@@ -280,7 +280,7 @@ class _Folder:
         ]
         # Nothing is refused from here on.
         weights = {layer.node: self._store(layer, scale, array) for layer, scale, array in scaled}
-        absorbed = [node for part, _ in parts for node in _absorbed_by(part)]
+        absorbed = [node for part, _ in parts for node in _absorb(edit, part)]
         value = self._rebuild(fold, weights)
         if bias is not None:
             value = self._add_bias(value, bias, fold.channels, last, fold.chain[last])
@@ -358,13 +358,14 @@ def _scaled_weights(layer: Layer, scale: Array, is_norm: bool) -> Array:
     return array
 
 
-def _absorbed_by(fold: _Fold) -> Iterator[Node]:
-    """The nodes that go without a copy, so that their control inputs need a new owner."""
+def _absorb(edit: Editor, fold: _Fold) -> Iterator[Node]:
+    """Let go of the nodes that get no copy, and yield them: their controls need a new owner."""
     for node, slot in fold.chain.items():
         if node.op in STEPS or node.op == "Identity":
             yield node
             for other, value in enumerate(node.inputs):
                 if other != slot and (operand := Operand.of(value)):
+                    operand.release(edit)
                     yield from operand.path
 
 

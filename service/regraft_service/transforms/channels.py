@@ -82,7 +82,9 @@ class Layer:
             raise Unfoldable("the weights before it are not of its floating-point type")
         if is_matmul:
             flags = ("transpose_a", "transpose_b") if node.op == "MatMul" else ("adj_x", "adj_y")
-            axes = (len(shape) - (1 if bool(slot) != node.attr(flags[slot]) else 2),)
+            axes: tuple[int, ...] = (
+                len(shape) - (1 if bool(slot) != node.attr(flags[slot]) else 2),
+            )
             rank = 2 if node.op == "MatMul" else None
             axis = -1 if slot else -2
         else:
@@ -92,12 +94,12 @@ class Layer:
             raise Unfoldable("the weights before it are empty or have the wrong rank")
         count = int(np.prod([shape[a] for a in axes]))
         channels = Channels(axis, count, rank, certain="Backprop" not in node.op)
-        return Layer(node, slot, weights, tuple(axes), channels)
+        return Layer(node, slot, weights, axes, channels)
 
     def scaled(self, scale: Array) -> Array:
         """The weights times `scale`, in float32 or wider."""
         array = self.weights.array
-        wide = np.float64 if array.dtype == np.float64 else np.float32
+        wide: type[np.floating] = np.float64 if array.dtype == np.float64 else np.float32
         spread = [size if a in self.axes else 1 for a, size in enumerate(array.shape)]
         return array.astype(wide, copy=False) * scale.astype(wide).reshape(spread)
 

@@ -76,8 +76,19 @@ class Operand:
         stored = tensors.stored_size(const.tensor, const.graph.module.weights)
         return tensors.expanded_size(const.tensor) > 2 * stored + _SPELLED_OUT
 
+    def release(self, edit: Editor) -> None:
+        """Drop the control edges that order nothing, but would keep it in the file once unread.
+
+        Freezing a TF2 function leaves one such edge on each weight.
+        """
+        if not self.waits and all(node.op != "Enter" for node in self.path):
+            for node in self.path:
+                for dependent in list(node.dependents):
+                    edit.remove_control(dependent, node)
+
     def restate(self, edit: Editor, array: Array, name: str) -> Value:
-        """A new constant that is available where, and only when, this one is."""
+        """A new constant to take this one's place: available where, and only when, it is."""
+        self.release(edit)
         const = self.path[-1]
         value = edit.constant(array, near=const.graph, name=name)
         edit.set_device(value.node, const.device)
