@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from regraft_service.ir import inlining, ops, tensors, traversal
 from regraft_service.ir.dtypes import BOOL, INT32
 from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import RETURN, Graph, Node, Value
+from regraft_service.transforms.cleanup.calls import inline
 from regraft_service.transforms.cleanup.ordering import keep_waiting
 
 _CARRIERS = frozenset({"Identity", "Enter", "Switch"})
@@ -42,12 +44,12 @@ def _take_branch(edit: Editor, node: Node) -> None:
     else:
         branches, index = node.raw_attr("branches").list.func, int(selector.array)
         branch = branches[index if 0 <= index < len(branches) else -1]
-    target = type(node.raw_attr("Tout"))(func=branch)
+    target = AttrValue(func=branch)
     op = "PartitionedCall" if node.op.startswith("Stateless") else "StatefulPartitionedCall"
     keep_waiting(edit, node, node.inputs[:1])
     edit.rewrite(node, op, node.inputs[1:], f=target, Tin=node.attr("Tin"), Tout=node.attr("Tout"))
     if inlining.why_not_inline(node) is None:
-        inlining.inline_call(edit, node)
+        inline(edit, node)
     edit.count("branches resolved")
 
 

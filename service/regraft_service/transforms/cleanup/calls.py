@@ -9,7 +9,7 @@ from regraft_service.ir import inlining, ops, tensors
 from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import Graph, Node
 
-_MOST_NODES_ADDED = 20_000
+_MOST_NODES_ADDED = 5_000
 _MOST_BYTES_ADDED = 256 << 10
 _KEEP_WHOLE = {
     "_noinline": "it is marked _noinline",
@@ -36,8 +36,15 @@ def inline_all(edit: Editor, trainable: bool) -> None:
             if reason := for_all or _why_keep_call(edit, call, trainable):
                 edit.skip(call, reason)
             else:
-                inlining.inline_call(edit, call)
+                inline(edit, call)
                 edit.count("calls inlined")
+
+
+def inline(edit: Editor, call: Node) -> None:
+    for node in inlining.inline_call(edit, call):
+        # A run ignores the shapes recorded in a function, but an import enforces the main graph's.
+        if node.graph.function is None:
+            edit.remove_attr(node, "_output_shapes")
 
 
 def _callees_first(sites: dict[Graph, list[Node]]) -> list[Graph]:

@@ -81,7 +81,7 @@ class Evaluation:
                 else:
                     self.failures[batch[0].node] = str(error)
             else:
-                self.values |= {value: results[self._aside(value)] for value in batch}
+                self.values |= {v: _typed(results[self._aside(v)], v) for v in batch}
 
     def _aside(self, value: Value) -> Value:
         return Value(self._copies[value.node], value.port)
@@ -99,3 +99,9 @@ class Evaluation:
         outputs = [value for node in nodes for value in node.outputs]
         inferred = shapes.infer_shapes(map(self._aside, outputs), self._env)
         self._shapes = {value: inferred[self._aside(value)] for value in outputs}
+
+
+def _typed(array: Array, value: Value) -> Array:
+    """A session returns a quantized tensor as plain integers."""
+    dtype = value.dtype
+    return array.view(dtype.numpy) if dtype is not None and dtype.is_quantized else array

@@ -169,7 +169,7 @@ def _replace(
         array, dtype = arrays[node.out], node.out.dtype
         if token and array.nbytes >= LARGE and array.dtype != object:
             stored = AttrValue()
-            stored.tensor.dtype, stored.tensor.tensor_content = dtype, token  # type: ignore[assignment]
+            stored.tensor.dtype, stored.tensor.tensor_content = dtype, token
             for size in array.shape:
                 stored.tensor.tensor_shape.dim.add(size=size)
             edit.rewrite(node, "Const", [], value=stored, dtype=dtype)

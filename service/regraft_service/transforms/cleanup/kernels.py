@@ -98,7 +98,7 @@ def _gather(node: Node, x: Array, indices: Array, axis: Array) -> Array:
 def _range(_: Node, start: Array, limit: Array, delta: Array) -> Array:
     _require(start.dtype.kind == "i" and not (start.ndim or limit.ndim or delta.ndim))
     _require(delta > 0 and 0 <= int(limit) - int(start) <= _LARGEST_RESULT)
-    return np.arange(int(start), int(limit), int(delta), start.dtype)
+    return np.arange(int(start), int(limit), int(delta), dtype=start.dtype)
 
 
 def _cast(node: Node, x: Array) -> Array:

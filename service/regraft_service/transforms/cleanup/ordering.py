@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import islice
 
 from regraft_service.ir import ops, traversal
 from regraft_service.ir.editor import Editor
@@ -26,12 +27,13 @@ _SEARCH_LIMIT = 48
 
 def acts(node: Node) -> bool:
     """Whether running it may do more than give its outputs, as any op off the allow-list may."""
-    if called := traversal.called_functions([node]):
-        return any(_op_acts(n) for function in called for n in function if not n.functions)
-    return _op_acts(node)
+    inner = (n for function in traversal.called_functions([node]) for n in function)
+    return _op_acts(node) or any(map(_op_acts, inner))
 
 
 def _op_acts(node: Node) -> bool:
+    if node.functions:
+        return node.op not in ALLOWED and node.op not in node.graph.module.functions
     return node.op not in ALLOWED or node.op in _CHECKS or node.op in IN_PLACE or node.has_effects
 
 
@@ -61,8 +63,7 @@ def overwritten_in_place(graph: Graph) -> set[Node]:
 
 
 class Ordering:
-    """Which nodes of a graph are worth waiting for. It stays true while edits are exact and add
-    no nodes."""
+    """Which nodes of a graph are worth waiting for. Exact edits keep it true of those nodes."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -121,7 +122,7 @@ def surely_before(values: Iterable[Value], controls: Iterable[Node] = ()) -> set
             if item not in item.node.graph.module.fed:
                 pending.append(item.node)
         elif len(found) < 2 * _SEARCH_LIMIT and _needs_all_inputs(item):
-            pending += (*item.inputs[:_SEARCH_LIMIT], *item.controls)
+            pending += (*item.inputs[:_SEARCH_LIMIT], *islice(item.controls, _SEARCH_LIMIT))
     return found
 
 

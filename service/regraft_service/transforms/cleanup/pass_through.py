@@ -63,14 +63,16 @@ def remove_nodes(edit: Editor, args: RemoveNodes, context: Context) -> None:
     others = [op for op in args.op if op not in _SAME_VALUE]
     if others and any(graph.has(*others) for graph in edit.module.graphs):
         edit.promise(Promise.CHANGES)
+        edit.forget_shapes(edit.nodes(*others))
         _remove_all(edit, others, args.max_inputs, trainable)
 
 
 def _remove_all(edit: Editor, op_types: list[str], max_inputs: int, trainable: bool) -> None:
     for graph in edit.module.graphs if op_types else ():
-        ordering = Ordering(graph)
+        ordering, overwritten = Ordering(graph), overwritten_in_place(graph)
         for node in traversal.execution_order(graph.nodes(*op_types)):
-            if reason := _why_not_remove(edit, node, max_inputs, trainable):
+            reason = _why_not_remove(edit, node, max_inputs, trainable)
+            if reason := reason or _why_copy_matters(node, overwritten):
                 edit.skip(node, reason)
             elif node.op == "IdentityN":
                 _splice_list(edit, node, ordering)
@@ -97,15 +99,21 @@ def _why_not_remove(edit: Editor, node: Node, max_inputs: int, trainable: bool) 
     return None
 
 
+def _why_copy_matters(node: Node, overwritten: set[Node]) -> str | None:
+    source = node.inputs[0]
+    copies = node.op in ("Snapshot", "DeepCopy") or node.device != source.node.device
+    if copies and (node in overwritten or may_be_overwritten(source)):
+        return "it copies a buffer that is overwritten"
+    return None
+
+
 def _remove(edit: Editor, node: Node) -> None:
     op, source = node.op, node.inputs[0]
-    if op not in _SAME_VALUE:
-        edit.forget_shapes([node])
-    elif op != "Identity":
+    if op in _SAME_VALUE:
         keep_waiting(edit, node, node.inputs[1:])
     if (reason := why_not_splice(edit, node, source)) is None:
         edit.replace(node, by=source)
-    elif op in ("Identity", "RefIdentity") or (op in _SAME_VALUE and may_be_overwritten(source)):
+    elif op in ("Identity", "RefIdentity"):
         edit.skip(node, reason)
         return
     else:
@@ -155,11 +163,9 @@ def drop_copies(edit: Editor, trainable: bool) -> None:
                 edit.skip(node, reason)
             elif node.op == "IdentityN":
                 _splice_list(edit, node, ordering)
-            elif node.op == "Snapshot" and (
-                node in overwritten or may_be_overwritten(node.inputs[0])
+            elif reason := (
+                _why_copy_matters(node, overwritten) or why_not_splice(edit, node, node.inputs[0])
             ):
-                edit.skip(node, "it copies a buffer that is overwritten")
-            elif reason := why_not_splice(edit, node, node.inputs[0]):
                 edit.skip(node, reason)
             else:
                 edit.replace(node, by=node.inputs[0])
