@@ -153,6 +153,17 @@ def test_an_inner_nodes_assertion_still_runs():
         y_of(after)
 
 
+def test_an_op_with_no_output_can_be_replaced():
+    def build(x):
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=x[0] > 0, data=[x])]):
+            tf.identity(x, name="y")
+
+    rule, before = "rule r changes: Assert(c, *data) => {};", graph_of(build)
+    assert y_of(rewritten(rule.format("NoOp()"), before)).tolist() == RAMP.tolist()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too low"):
+        y_of(rewritten(rule.format('Assert(c, "too low", *data)'), before))
+
+
 def xent_graph(x):
     labels = tf.constant([[0.25, 0.75], [1.0, 0.0]])
     loss, back = tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=x, labels=labels, name="xent")

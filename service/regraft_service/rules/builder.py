@@ -25,8 +25,12 @@ def build(edit: Editor, match: Match, plan: Plan) -> list[Node]:
         return Value(made[tensor.draft], tensor.port) if isinstance(tensor, Output) else tensor
 
     for draft in plan.drafts:
-        # Not `near=root`: that ties a constant to the root's input, which may be about to go.
-        node = made[draft] = edit.add(draft.op, near=graph, name=f"{name}/{draft.op}")
+        if not plan.outputs and draft is plan.drafts[-1]:
+            edit.rewrite(root, draft.op, [])
+            node = root
+        else:
+            # Not `near=root`: that ties a constant to the root's input, which may be about to go.
+            node = made[draft] = edit.add(draft.op, near=graph, name=f"{name}/{draft.op}")
         edit.set_inputs(node, [value(tensor) for tensor in draft.inputs])
         edit.set_device(node, root.device)
         for key, attr in draft.attrs.items():
@@ -38,8 +42,8 @@ def build(edit: Editor, match: Match, plan: Plan) -> list[Node]:
             edit.add_control(node, control)
     for control in controls:
         edit.add_control(root, control)
-    outputs = [value(tensor) for tensor in plan.outputs]
-    edit.replace(root, outputs)
+    if outputs := [value(tensor) for tensor in plan.outputs]:
+        edit.replace(root, outputs)
     if not root.alive and outputs[0].port == 0 and outputs[0].node in made.values():
         edit.rename(outputs[0].node, name)
     edit.sweep()

@@ -55,7 +55,7 @@ class Plan(NamedTuple):
     drafts: list[Draft]
     """Each after those that it reads."""
     outputs: list[Tensor]
-    """What stands for each of the root's ports."""
+    """What stands for each of the root's ports. If there is none, the last draft does."""
 
 
 class Planner(Evaluator):
@@ -63,6 +63,7 @@ class Planner(Evaluator):
         super().__init__(facts)
         self.root, self.module = root, root.graph.module
         self._drafts: list[Draft] = []
+        self._head: Draft | None = None
         self._edges = 0
         near = (value.dtype for value in (*root.outputs[:1], *root.inputs))
         self._float = next((t.base for t in near if t and t.is_floating), FLOAT32)
@@ -81,6 +82,10 @@ class Planner(Evaluator):
             if old and old.is_ref and old != new and any(t and t.is_ref for t in wants_ref):
                 raise Unfit(f"a consumer writes to the {root.op}'s output")
         needed = {tensor.draft for tensor in outputs if isinstance(tensor, Output)}
+        if not outputs:
+            if self._head is None:
+                raise Unfit(f"the {root.op} has no output, so only an op can take its place")
+            needed = {self._head}
         for draft in reversed(self._drafts):
             if draft in needed:
                 needed.update(t.draft for t in draft.inputs if isinstance(t, Output))
@@ -115,6 +120,7 @@ class Planner(Evaluator):
                 self.op(part, names, dtype) if part.kind is Kind.OP else self.evaluate(part, names)
             )
             if isinstance(item, Draft) and term.kind is not Kind.TUPLE:
+                self._head = item
                 count = len(self.root.outputs if item.types is None else item.types)
                 return [Output(item, index) for index in range(count)]
             found.append(self._tensor(item, dtype))
