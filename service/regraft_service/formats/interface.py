@@ -46,6 +46,7 @@ def _bind(model: Model, inputs: Sequence[str], outputs: Sequence[str], signature
     supplied = {*fed.values(), *loader_fed}
     rest = likely.likely_inputs(fetched.values(), supplied, defaults=not fed)
     fed |= {value.name: value for value in rest}
+    module.inferred_inputs, module.targets = {value.name for value in rest}, set(targets)
     module.incidental -= {value.node for value in fed.values()}
     module.pinned.update(targets, module.incidental)
     module.set_interface(fed, fetched)

@@ -80,10 +80,11 @@ class Snapshot:
         self._outputs = {key: value.name for key, value in module.outputs.items()}
         self._fed = [(value.node.name, value.port) for value in module.fed if value.node.alive]
         self._sets = {
-            name: [node.name for node in getattr(module, name)]
-            for name in ("pinned", "held", "incidental")
+            name: [node.name for node in getattr(module, name) if node.alive]
+            for name in ("pinned", "held", "incidental", "targets")
         }
         self._held_functions = set(module.held_functions)
+        self._inferred_inputs = set(module.inferred_inputs)
 
     def restore(self) -> Model:
         """A new model each time, free to be edited."""
@@ -97,4 +98,5 @@ class Snapshot:
         for name, members in self._sets.items():
             setattr(module, name, {main.by_name[member] for member in members})
         module.held_functions = set(self._held_functions)
+        module.inferred_inputs = set(self._inferred_inputs)
         return replace(self._model, module=module, files=dict(self._model.files))

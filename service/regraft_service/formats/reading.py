@@ -12,13 +12,13 @@ from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from regraft.errors import Reason, RegraftError
 from regraft.paths import inside
+from regraft.sources import SAVED_MODEL_FILES
 from regraft_service.formats import archives, graphdef, meta_graph, op_defs, sniff
 from regraft_service.formats.model import Kind, Model
 from regraft_service.ir import ops
 from regraft_service.ir.weights import Weights
 from regraft_service.limits import Limits
 
-SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 VARIABLES_PREFIX = "variables/variables"
 
 

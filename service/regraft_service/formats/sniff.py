@@ -14,6 +14,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import MetaGraphDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from regraft.errors import Reason, RegraftError
+from regraft.sources import CHECKPOINT_MAGIC
 from regraft.text import decode_text, looks_like_text
 from regraft_service.formats import wire
 from regraft_service.ir.weights import Weights
@@ -34,7 +35,6 @@ _FOREIGN = [
     (rb"(?s)\x08[\x03-\x0f](\x12.[\x20-\x7e]{4}|:)", "an ONNX model, not a TensorFlow graph."),
     (rb"model_checkpoint_path", "a list of checkpoints. Send the .meta file or the graph."),
 ]
-_CHECKPOINT_MAGIC = bytes.fromhex("57fb808b247547db")
 _FIRST_WORD = re.compile(r"(?:\s|#[^\n]*\n)*+(\w+)")
 _STRUCTURE = re.compile(r""""(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|#[^\n]*+|([{<])|([}>])""")
 
@@ -88,7 +88,7 @@ def parse(
 
 
 def _foreign(data: memoryview, head: bytes) -> RegraftError | None:
-    if data[-8:] == _CHECKPOINT_MAGIC:
+    if data[-8:] == CHECKPOINT_MAGIC:
         return _bad("it is part of a checkpoint. Send the .meta file or the graph beside it.")
     return next((_bad(f"it is {what}") for magic, what in _FOREIGN if re.match(magic, head)), None)
 

@@ -16,6 +16,7 @@ from tensorflow.python.saved_model.pywrap_saved_model import fingerprinting
 
 from regraft.errors import Reason, RegraftError
 from regraft.paths import inside
+from regraft.sources import SAVED_MODEL_FILES
 from regraft.units import format_bytes
 from regraft_service.formats import graphdef, op_defs, sniff, wire
 from regraft_service.formats.model import Kind, Model
@@ -65,7 +66,7 @@ def write_model(
     else:
         main = "graph.meta" if kind is Kind.META_GRAPH else "graph.pbtxt" if is_text else "graph.pb"
     bundle = Bundle(kind, main, is_text, model.checkpoint, {main: spans})
-    stale = {main, *(("saved_model.pb", "saved_model.pbtxt") if model.changed else ())}
+    stale = {main, *(SAVED_MODEL_FILES if model.changed else ())}
     bundle.files |= {n: [_whole(path)] for n, path in model.files.items() if n not in stale}
     if model.changed and _FINGERPRINT in bundle.files:
         bundle.files[_FINGERPRINT] = [Span(memoryview(_fingerprint(model, scratch)))]

@@ -289,6 +289,13 @@ class Editor:
         self.journal.renamed.setdefault(node, node.name)
         self._set_name(node, name)
 
+    def reorder(self, graph: Graph, nodes: Sequence[Node]) -> None:
+        """List the graph's nodes, all of them, in this order."""
+        if list(graph.order) != list(nodes):
+            graph.order = dict.fromkeys(nodes)
+            graph.edited = True
+            self.journal.edits += 1
+
     def forget_shapes(self, nodes: Iterable[Node]) -> None:
         """Drop the recorded shapes of `nodes` and all downstream: stale ones stop an import."""
         for node in traversal.downstream(nodes, controls=False):
@@ -317,6 +324,9 @@ class Editor:
             return False
         if node.dependents and any(value.node.op in ops.SWITCHES for value in by):
             return False
+        fed = self.module.fed
+        if node.dependents and any(v in fed and v.node.op not in ops.PLACEHOLDERS for v in by):
+            return False  # A control edge would make the fed tensor's producer run.
         # A result has no control edges, and a Merge ignores whether its own are dead.
         return not node.controls or not any(
             user.op == RETURN or user.op in ops.MERGES for user in traversal.successors(node)
@@ -378,6 +388,11 @@ class Editor:
                 continue
             if node.graph.function is None or not node.has_effects:
                 self.remove(node)
+
+    def spare(self, nodes: Iterable[Node]) -> None:
+        """Keep these from the next sweep, though nothing depends on them."""
+        kept = set(nodes)
+        self._orphans = [node for node in self._orphans if node not in kept]
 
     def finish(self) -> None:
         """End a step: sweep, and bring colocation up to date with the renames and removals."""

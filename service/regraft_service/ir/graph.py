@@ -207,23 +207,35 @@ class Node:
     @property
     def is_pure(self) -> bool:
         """Whether its outputs depend on its inputs alone, and running it changes nothing."""
-        if self.op in self.graph.module.functions or self.op in ops.CALLS:
-            called = self.functions
-            return bool(called) and all(n.is_pure for n in called[0])
-        signature = self.signature
-        if signature is None or signature.is_stateful or signature.has_refs:
-            return False
-        if signature.function_attrs:
-            return all(n.is_pure for function in self.functions for n in function)
-        return self.op not in ops.FEEDABLE and self.op not in ops.RANDOM
+        return all(node._is_pure_itself() for node in self._with_callees())
 
     @property
     def has_effects(self) -> bool:
         """Whether it may matter that it runs, even with its outputs unused."""
-        if self.op in ops.READ_ONLY or self.op in ops.FEEDABLE or self.op == ARG:
+        return any(node._has_effects_itself() for node in self._with_callees())
+
+    def _with_callees(self) -> Iterator[Node]:
+        """Each function is visited once, however many calls lead to it."""
+        yield self
+        pending = self.functions
+        seen = set(pending)
+        for function in pending:
+            for node in function:
+                yield node
+                pending += [called for called in node.functions if called not in seen]
+                seen.update(node.functions)
+
+    def _is_pure_itself(self) -> bool:
+        if self.op in self.graph.module.functions or self.op in ops.CALLS:
+            return bool(self.functions)
+        signature = self.signature
+        if signature is None or signature.is_stateful or signature.has_refs:
             return False
-        if called := self.functions:
-            return any(n.has_effects for function in called for n in function)
+        return self.op not in ops.FEEDABLE and self.op not in ops.RANDOM
+
+    def _has_effects_itself(self) -> bool:
+        if self.op in ops.READ_ONLY or self.op in ops.FEEDABLE or self.op == ARG or self.functions:
+            return False
         signature = self.signature
         if signature is None or signature.is_stateful:
             return True
@@ -325,6 +337,10 @@ class Module:
         """The nodes that a signature, saver, collection or checkpoint refers to by name."""
         self.incidental: set[Node] = set()
         """Pinned only because no outputs were named, and someone may run them: `init`, `train`."""
+        self.targets: set[Node] = set()
+        """Ops with no output that the request named among the outputs, to keep them."""
+        self.inferred_inputs: set[str] = set()
+        """The keys of `inputs` that the request did not name."""
         self.held_functions: set[str] = set()
         """The functions that a SavedModel's object graph refers to."""
         self._signatures: dict[str, Signature | None] = {}

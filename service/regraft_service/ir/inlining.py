@@ -52,7 +52,7 @@ def expand_body(
     waits = list(site.controls)
     if graph.has(*ops.V1_CONTROL_FLOW):
         # The body must stay in the call's loop, and be dead whenever the call would have been.
-        waits += [edit.anchor(value) for value in site.inputs]
+        waits += [edit.anchor(value) for value in site.inputs if value not in edit.module.fed]
     for node, copy in copies.items():
         if site.device and not copy.device:
             edit.set_device(copy, site.device)

@@ -16,11 +16,12 @@ _PAIRED_FUNCTION_ATTRS = ("forward_function_name", "backward_function_name")
 
 def prune(edit: Editor, keep: Iterable[Node] = ()) -> None:
     """Remove every node and function that the pinned nodes, and `keep`, do not need."""
-    module = edit.module
+    module, keep = edit.module, list(keep)
     for graph in module.graphs:
         roots = traversal.roots_of(graph)
         needed = traversal.upstream([*roots, *keep] if graph is module.main else roots)
         edit.remove(*[node for node in graph if node not in needed])
+    edit.spare(keep)
     prune_functions(edit)
 
 
@@ -46,6 +47,7 @@ def _needed_functions(module: Module) -> set[Graph]:
             twins.setdefault(interface, []).append(function.name)
     names = [*module.held_functions, *(g.gradient_func for g in library.registered_gradients)]
     names += [function.name for function in traversal.called_functions(module.main)]
+    names += _named_in_strings(module.main)
     needed: set[Graph] = set()
     while names:
         found = module.functions.get(names.pop())
@@ -54,9 +56,16 @@ def _needed_functions(module: Module) -> set[Graph]:
         needed.add(found)
         names += [called.name for node in found for called in node.functions]
         names += [function_attr(found, key).decode() for key in _PAIRED_FUNCTION_ATTRS]
-        names += [gradient_of.get(found.name, "")]
+        names += [gradient_of.get(found.name, ""), *_named_in_strings(found)]
         names += twins.get(function_attr(found, "api_implements"), [])
     return needed
+
+
+def _named_in_strings(graph: Graph) -> list[str]:
+    """A custom op may name a function in a string attr, as TensorRT's names its fallback."""
+    custom = graph.nodes_where(lambda op: op == "TRTEngineOp" or graph.module.signature(op) is None)
+    texts = (attr.s for node in custom for attr in node.proto.attr.values())
+    return [text.decode(errors="replace") for text in texts if 0 < len(text) < 512]
 
 
 def function_attr(function: Graph, key: str) -> bytes:

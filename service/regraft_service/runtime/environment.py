@@ -20,8 +20,12 @@ class NotAllowed(CannotRun):
     """The graph needs something that this server will not do, or ran out of time or memory."""
 
 
-class OutOfDeviceMemory(NotAllowed):
+class TimedOut(NotAllowed):
     pass
+
+
+class OutOfDeviceMemory(Exception):
+    """Not a `CannotRun`: it is no finding about a graph, and the job starts again on the CPU."""
 
 
 @dataclass

@@ -56,7 +56,7 @@ class Export:
         self._stand_ins: dict[Value, str] = {}
         kept = dict.fromkeys(members)
         for value, shape in cuts.items():
-            if value.node.op in ops.PLACEHOLDERS:
+            if value.node.op in ops.PLACEHOLDERS and shape is None:
                 kept[value.node] = None
             elif value.dtype is not None:
                 self._stand_ins[value] = self.add_placeholder(value.dtype, shape)

@@ -12,7 +12,7 @@ from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.framework import c_api_util
 
 from regraft.errors import Reason, RegraftError
-from regraft_service.runtime.environment import CannotRun, NotAllowed, OutOfDeviceMemory
+from regraft_service.runtime.environment import CannotRun, NotAllowed, OutOfDeviceMemory, TimedOut
 
 
 def import_graph(data: bytes, with_operations: bool = False) -> Any:
@@ -39,7 +39,7 @@ def translated_errors() -> Iterator[None]:
         kind = NotAllowed if error.reason is Reason.LIMIT_EXCEEDED else CannotRun
         raise kind(error.message.rstrip(".")) from None
     except tf.errors.DeadlineExceededError:
-        raise NotAllowed("it did not finish in the time left for this job") from None
+        raise TimedOut("it did not finish in the time allowed") from None
     except tf.errors.ResourceExhaustedError as error:
         if "GPU" in error.message:
             raise OutOfDeviceMemory("the GPU ran out of memory") from None

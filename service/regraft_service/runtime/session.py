@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -45,18 +46,27 @@ class Session:
         self._callables: dict[tuple[Any, ...], Any] = {}
         self.ran: set[Node | Graph] = set()
         """The main graph's nodes, and the marked functions, that traced runs have executed."""
+        self.patience = math.inf
+        """The seconds that a run may take, if less than the job allows. Set it before the first."""
         self.graph = subject if isinstance(subject, Graph) else subject.module.main
         with translated_errors():
             self._prepare(subject, list(fetches), options or Options())
-            assignments = {self.export.add_assignment(n): v for n, v in self.setup.assigned.items()}
+            assigned = self.setup.assigned.items()
+            self._assignments = {self.export.add_assignment(n): value for n, value in assigned}
             self._constants = {self.export.name(v): a for v, a in self.setup.feeds.items()}
             self._constants |= {n.out.name: env.feedable(n.array) for n in self.export.weights}
-            self._session = tf.compat.v1.Session(
-                graph=self._import(), config=_config(env, optimizers)
-            )
-            if assignments:
-                values = {source: value for (_, source), value in assignments.items()}
-                self._call((), values, tuple(op for op, _ in assignments))
+            self._imported, self._config = self._import(), _config(env, optimizers)
+        self._session: Any = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Start again: variables as they were loaded, and random ops at their first draw."""
+        self.close()
+        with translated_errors():
+            self._session = tf.compat.v1.Session(graph=self._imported, config=self._config)
+            if self._assignments:
+                values = {source: value for (_, source), value in self._assignments.items()}
+                self._call((), values, tuple(op for op, _ in self._assignments))
             for stage in self.setup.stages:
                 self._call((), {}, tuple(node.name for node in stage))
 
@@ -111,6 +121,8 @@ class Session:
         key = (fetches, tuple(feeds), targets, trace)
         if key not in self._callables:
             spec = config_pb2.CallableOptions(feed=list(feeds), fetch=fetches, target=targets)
+            seconds = min(self.patience, self._env.seconds_left * _TIME_SHARE)
+            spec.run_options.timeout_in_ms = max(int(seconds * 1000), 1)
             if trace:
                 spec.run_options.trace_level = config_pb2.RunOptions.SOFTWARE_TRACE
             self._callables[key] = self._session._make_callable_from_options(spec)
@@ -131,7 +143,8 @@ class Session:
 
     def close(self) -> None:
         self._callables.clear()
-        self._session.close()
+        if self._session is not None:
+            self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -155,7 +168,6 @@ def _as_array(result: Any) -> Array:
 
 def _config(env: Environment, optimizers: bool) -> Any:
     config = config_pb2.ConfigProto(allow_soft_placement=True)
-    config.operation_timeout_in_ms = max(int(env.seconds_left * _TIME_SHARE * 1000), 1)
     config.gpu_options.allow_growth = True
     if env.device == "cpu":
         config.device_count["GPU"] = 0

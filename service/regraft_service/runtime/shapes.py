@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from regraft_service.ir import attrs, ops, traversal
 from regraft_service.ir.graph import ARG, Graph, Node, Value
@@ -12,11 +12,14 @@ from regraft_service.runtime.export import Export, Options
 from regraft_service.runtime.importing import import_graph, translated_errors
 
 
-def infer_shapes(values: Iterable[Value], env: Environment) -> dict[Value, Shape]:
+def infer_shapes(
+    values: Iterable[Value], env: Environment, given: Mapping[Value, Shape] | None = None
+) -> dict[Value, Shape]:
     """The shape of each of `values`, which may be in any graphs; None where nothing is known.
 
     It imports all that the values depend on, so ask once for many. Shapes that a file recorded
-    are ignored, since they may be stale, and a dimension that an input leaves free stays free.
+    are ignored, since they may be stale, and a dimension that an input leaves free stays free
+    unless `given` supplies that input's shape.
     """
     by_graph: dict[Graph, list[Value]] = {}
     for value in values:
@@ -26,7 +29,8 @@ def infer_shapes(values: Iterable[Value], env: Environment) -> dict[Value, Shape
         members = traversal.upstream(wanted)
         # A fed tensor keeps its shape, but nothing may be deduced from its usual value.
         fed = [v for v in graph.module.fed if v.node in members and v.node.op not in ops.FEEDABLE]
-        shapes |= _infer(graph, wanted, _infer(graph, fed, {}, env), env)
+        own = {v: shape for v, shape in (given or {}).items() if v.node.graph is graph}
+        shapes |= _infer(graph, wanted, _infer(graph, fed, {}, env) | own, env)
     return shapes
 
 

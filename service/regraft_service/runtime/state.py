@@ -58,6 +58,9 @@ def plan(model: Model, needed: Collection[Node], policy: Policy) -> Setup:
             path.encode(), object
         )
         restore = runnable([meta.saver_def.restore_op_name])
+    elif meta is None and model.checkpoint:
+        # Only a graph's own saver knows of partitioned variables and of renamed ones.
+        restore = runnable(["save/restore_all"])
     init = runnable(meta_graph.init_ops(meta)) if meta is not None else []
     restored = traversal.upstream(restore, setup.feeds)
     initialized = traversal.upstream(init, setup.feeds)

@@ -1,0 +1,78 @@
+"""Bytes that are in memory or in a file, read in blocks so that memory stays flat."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from regraft import paths
+from regraft.errors import Reason, RegraftError
+
+try:
+    from zlib_ng.zlib_ng import crc32  # Several times faster than zlib's, with the same values.
+except ImportError:
+    from zlib import crc32  # type: ignore[assignment]
+
+__all__ = ["BLOCK", "Blob", "crc32"]
+
+BLOCK = 1 << 20
+
+
+class Blob:
+    def __init__(self, source: bytes | Path | IO[bytes], size: int | None = None) -> None:
+        self._source = source
+        self._file = None if isinstance(source, (bytes, Path)) else source
+        self._lock = threading.Lock()
+        self.label = str(source) if isinstance(source, Path) else "the model"
+        try:
+            self.size = (
+                source.stat().st_size
+                if isinstance(source, Path)
+                else len(source)
+                if isinstance(source, bytes)
+                else size or 0
+            )
+        except OSError as error:
+            raise paths.file_error("read", self.label, error) from None
+
+    def hold(self) -> None:
+        """Keep the file open, so that its bytes outlive a rename or a removal."""
+        with self._lock:
+            if self._file is None and isinstance(self._source, Path):
+                try:
+                    self._file = self._source.open("rb", buffering=0)
+                except OSError as error:
+                    raise paths.file_error("read", self.label, error) from None
+
+    def blocks(self, offset: int = 0, size: int | None = None) -> Iterator[bytes]:
+        end = self.size if size is None else offset + size
+        if isinstance(self._source, bytes):
+            yield from (self._source[i : min(i + BLOCK, end)] for i in range(offset, end, BLOCK))
+            return
+        if self._file is None:
+            once = Blob(self._source)
+            once.hold()
+            yield from once.blocks(offset, end - offset)
+            return
+        while offset < end:
+            try:
+                with self._lock:
+                    self._file.seek(offset, os.SEEK_SET)
+                    block = self._file.read(min(BLOCK, end - offset))
+            except OSError as error:
+                raise paths.file_error("read", self.label, error) from None
+            if not block:
+                raise self.changed()
+            offset += len(block)
+            yield block
+
+    def changed(self) -> RegraftError:
+        message = f"{self.label} changed while regraft was using it. Run the request again."
+        return RegraftError(Reason.FILE_ERROR, message)
+
+    def __del__(self) -> None:
+        if self._file is not None:
+            self._file.close()

@@ -1,0 +1,50 @@
+"""What a server can do, and what it found of a rule file. regraft.proto documents each field."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from regraft import codec
+from regraft.v1 import regraft_pb2
+
+
+@codec.mirrors(regraft_pb2.ParameterInfo)
+@dataclass
+class ParameterInfo:
+    name: str
+    type: str
+    about: str
+    required: bool
+    repeated: bool
+    default: str
+
+
+@codec.mirrors(regraft_pb2.TransformInfo)
+@dataclass
+class TransformInfo:
+    name: str
+    about: str
+    promise: str
+    parameters: list[ParameterInfo]
+
+
+@codec.mirrors(regraft_pb2.Capabilities)
+@dataclass
+class Capabilities:
+    version: str
+    tensorflow_version: str
+    transforms: list[TransformInfo]
+    limits: dict[str, int]
+    devices: list[str]
+    confined: bool
+
+
+@codec.mirrors(regraft_pb2.RuleCheck)
+@dataclass
+class RuleCheck:
+    name: str
+    promise: str
+    status: str
+    detail: str
+    cases: int
+    counterexample: str

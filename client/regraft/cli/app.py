@@ -1,0 +1,86 @@
+"""The commands, and the one place where an error becomes a message and exit status 2."""
+
+import os
+import signal
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from regraft import private
+from regraft.cli import batching, looking, output, rewriting
+from regraft.errors import Reason, RegraftError
+from regraft.version import __version__
+
+app = typer.Typer(
+    name="regraft",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+rules = typer.Typer(help="Work with rule files.", no_args_is_help=True)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Rewrite TensorFlow graphs, with evidence of whether they still compute the same thing."""
+    if version:
+        print(f"regraft {__version__}")
+        raise typer.Exit
+
+
+def serve(context: typer.Context) -> None:
+    """Run a server. `regraft serve --help` lists its settings."""
+    command = private.server_command(context.args)
+    os.execv(command[0], command)
+
+
+app.command()(rewriting.transform)
+app.command()(rewriting.compare)
+app.command()(looking.inspect)
+app.command()(looking.transforms)
+app.command()(batching.batch)
+app.command(
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+    add_help_option=False,
+)(serve)
+app.add_typer(rules, name="rules")
+rules.command("check")(looking.check_rules)
+
+
+def main() -> None:
+    # By way of an exception, so that half-written files and a private server are cleaned up.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        _refuse_both_distributions()
+        app(_as_gtt_means(sys.argv[1:]), "regraft")
+    except RegraftError as error:
+        output.complain("error", str(error))
+        sys.exit(2)
+
+
+def _as_gtt_means(arguments: list[str]) -> list[str]:
+    """Its command line has no subcommand, and flags that are true when they stand alone."""
+    words = [f"{word}=true" if word == "--output_as_text" else word for word in arguments]
+    is_bare = (
+        words[:1] and words[0].startswith("--") and any(w.startswith("--in_graph") for w in words)
+    )
+    return ["transform", *words] if is_bare else words
+
+
+def _refuse_both_distributions() -> None:
+    try:
+        for name in ("regraft-client", "regraft"):
+            metadata.distribution(name)
+    except metadata.PackageNotFoundError:
+        return
+    raise RegraftError(
+        Reason.NOT_INSTALLED,
+        "regraft and regraft-client are both installed, and they own the same files. Run "
+        "`pip uninstall -y regraft regraft-client`, then install only one of them.",
+    )

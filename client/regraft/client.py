@@ -1,0 +1,290 @@
+"""The blocking client."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Callable, Union
+
+from regraft import codec, samples, sources
+from regraft.capabilities import Capabilities, RuleCheck
+from regraft.errors import Reason, RegraftError, ValidationError
+from regraft.inspection import Inspection
+from regraft.report import Report
+from regraft.results import Download, Result
+from regraft.transport import Attempt, Transport
+from regraft.v1 import regraft_pb2 as pb
+
+PathLike = Union[str, "os.PathLike[str]"]
+Names = Union[str, Sequence[str], None]
+_FORMS = {"auto": pb.FORM_UNSPECIFIED, "text": pb.FORM_TEXT, "saved_model": pb.FORM_SAVED_MODEL}
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: str
+    """`uploading`, `queued`, `reading`, `transforming`, `writing` or `validating`."""
+    detail: str = ""
+    done: int = 0
+    total: int = 0
+    """While uploading, `done` and `total` are bytes."""
+
+
+class Client:
+    """A connection to regraft servers. It is safe to share between threads.
+
+    `address` is `HOST:PORT`, or several of them in a list or joined by commas; calls then take
+    turns, and move on from a server that is down. Giving `ca_file` or `cert_file` implies `tls`.
+    A call is repeated `retries` times while no server can be reached, and for as long as its
+    timeout allows while the queue is full.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = "127.0.0.1:50051",
+        *,
+        token: str | None = None,
+        tls: bool = False,
+        ca_file: PathLike | None = None,
+        cert_file: PathLike | None = None,
+        key_file: PathLike | None = None,
+        retries: int = 3,
+    ) -> None:
+        addresses = _names(address) or [""]
+        self._transport = Transport(addresses, token, tls, ca_file, cert_file, key_file, retries)
+
+    def transform(
+        self,
+        model: Any,
+        pipeline: str = "optimize",
+        *,
+        inputs: Names = None,
+        outputs: Names = None,
+        signature: str | None = None,
+        tags: Names = None,
+        checkpoint: PathLike | None = None,
+        shapes: Mapping[str, Sequence[int | None]] | None = None,
+        ranges: Mapping[str, Sequence[float]] | None = None,
+        feeds: Any = None,
+        expected: Any = None,
+        rules: str | None = None,
+        donors: Mapping[str, Any] | None = None,
+        form: str = "auto",
+        validate: bool = True,
+        gradients: bool = False,
+        tolerance: float | None = None,
+        rounding: float | None = None,
+        latency: bool = False,
+        full_import: bool = False,
+        device: str | None = None,
+        seed: int = 0,
+        timeout: float | None = None,
+        check: bool = True,
+        progress: Callable[[Progress], None] | None = None,
+    ) -> Result:
+        """Apply a pipeline to a model, and validate the result. docs/client.md has each argument.
+
+        With `check`, a `diverged` or `invalid` result raises `ValidationError`.
+        """
+        if form not in _FORMS:
+            raise RegraftError(
+                Reason.BAD_ARGUMENT, f"form must be {' or '.join(_FORMS)}, not {form!r}."
+            )
+        if not isinstance(pipeline, str) or not isinstance(rules or "", str):
+            raise RegraftError(Reason.BAD_ARGUMENT, "the pipeline and the rules must be text.")
+        upload = sources.Upload()
+        files = sources.gather(model, upload, checkpoint)
+        job = pb.TransformJob(
+            model=upload.add_model("model", files, _tags(tags)),
+            pipeline=pipeline.encode("utf-8", "replace").decode(),
+            scope=_scope(files, inputs, outputs, signature),
+            validation=samples.validation_message(
+                shapes,
+                ranges,
+                feeds,
+                expected,
+                device,
+                skip=not validate,
+                gradients=gradients,
+                tolerance=tolerance,
+                rounding=rounding,
+                latency=latency,
+                full_import=full_import,
+                seed=seed,
+            ),
+            rules=rules or "",
+            donors={
+                name: upload.add_model(f"donor{index}", sources.gather(donor, upload))
+                for index, (name, donor) in enumerate((donors or {}).items())
+            },
+            attachments=upload.add_attachments(pipeline),
+            form=_FORMS[form],
+            accept_references=True,
+        )
+
+        def work(attempt: Attempt) -> Result:
+            download = Download(upload)
+            _exchange(attempt, "Transform", job, upload, download.receive, progress)
+            return download.finish()
+
+        result = self._transport.call(work, timeout)
+        if check and result.report.verdict.is_failure:
+            raise ValidationError(result)
+        return result
+
+    def compare(
+        self,
+        before: Any,
+        after: Any,
+        *,
+        inputs: Names = None,
+        outputs: Names = None,
+        signature: str | None = None,
+        tags: Names = None,
+        shapes: Mapping[str, Sequence[int | None]] | None = None,
+        ranges: Mapping[str, Sequence[float]] | None = None,
+        feeds: Any = None,
+        expected: Any = None,
+        gradients: bool = False,
+        tolerance: float | None = None,
+        rounding: float | None = None,
+        latency: bool = False,
+        full_import: bool = False,
+        device: str | None = None,
+        seed: int = 0,
+        timeout: float | None = None,
+        progress: Callable[[Progress], None] | None = None,
+    ) -> Report:
+        """Run two models on the same probes. A difference is a verdict, not an error."""
+        upload = sources.Upload()
+        first = sources.gather(before, upload)
+        job = pb.CompareJob(
+            before=upload.add_model("before", first, _tags(tags)),
+            after=upload.add_model("after", sources.gather(after, upload), _tags(tags)),
+            scope=_scope(first, inputs, outputs, signature),
+            validation=samples.validation_message(
+                shapes,
+                ranges,
+                feeds,
+                expected,
+                device,
+                gradients=gradients,
+                tolerance=tolerance,
+                rounding=rounding,
+                latency=latency,
+                full_import=full_import,
+                seed=seed,
+            ),
+        )
+        return codec.from_message(
+            self._collect("Compare", job, upload, timeout, progress)[0].report
+        )
+
+    def inspect(
+        self,
+        model: Any,
+        *,
+        signature: str | None = None,
+        tags: Names = None,
+        connections: bool = True,
+        timeout: float | None = None,
+        progress: Callable[[Progress], None] | None = None,
+    ) -> Inspection:
+        """A model's summary and, unless `connections` is false, every node with its edges."""
+        upload = sources.Upload()
+        files = sources.gather(model, upload)
+        # The graph says all there is to say of the variables, so they need not travel.
+        files.checkpoint = ""
+        files.files = {
+            n: f for n, f in files.files.items() if n in (files.main, *sources.SAVED_MODEL_FILES)
+        }
+        described = upload.add_model("model", files, _tags(tags))
+        job = pb.InspectJob(
+            model=described, summary_only=not connections, signature=signature or ""
+        )
+        first, *batches = self._collect("Inspect", job, upload, timeout, progress)
+        nodes = (codec.from_message(node) for batch in batches for node in batch.nodes.nodes)
+        return Inspection(codec.from_message(first.summary), {node.name: node for node in nodes})
+
+    def check_rules(self, rules: str, *, timeout: float | None = None) -> list[RuleCheck]:
+        """Test each rule alone on generated tensors, values and gradients."""
+        request = pb.CheckRulesRequest(rules=rules)
+        response = self._transport.call(lambda a: a.unary("CheckRules", request), timeout)
+        return [codec.from_message(check) for check in response.checks]
+
+    def capabilities(self, *, timeout: float | None = None) -> Capabilities:
+        request = pb.GetCapabilitiesRequest()
+        response = self._transport.call(lambda a: a.unary("GetCapabilities", request), timeout)
+        return codec.from_message(response.capabilities)
+
+    def _collect(
+        self,
+        method: str,
+        job: Any,
+        upload: sources.Upload,
+        timeout: float | None,
+        progress: Callable[[Progress], None] | None,
+    ) -> list[Any]:
+        def work(attempt: Attempt) -> list[Any]:
+            responses: list[Any] = []
+            _exchange(attempt, method, job, upload, responses.append, progress)
+            return responses
+
+        return self._transport.call(work, timeout)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _exchange(
+    attempt: Attempt,
+    method: str,
+    job: Any,
+    upload: sources.Upload,
+    receive: Callable[[Any], None],
+    progress: Callable[[Progress], None] | None,
+) -> None:
+    request, tell = getattr(pb, f"{method}Request"), progress or (lambda _: None)
+
+    def requests() -> Iterator[Any]:
+        first = request(job=job)
+        first.job.files.extend(upload.files)
+        yield first
+        done, total = 0, upload.size
+        for chunk in upload.chunks():
+            yield request(chunk=chunk)
+            done += len(chunk["data"])
+            tell(Progress("uploading", "", done, total))
+
+    def on_response(response: Any) -> None:
+        if response.HasField("progress"):
+            tell(Progress(response.progress.phase, response.progress.detail))
+        else:
+            receive(response)
+
+    attempt.stream(method, requests(), on_response)
+
+
+def _names(names: Names) -> list[str]:
+    listed = names.split(",") if isinstance(names, str) else names or ()
+    # A tf.Tensor has its name.
+    return [text for name in listed if (text := str(getattr(name, "name", name)).strip())]
+
+
+def _tags(tags: Names) -> list[str] | None:
+    return None if tags is None else _names(tags)
+
+
+def _scope(
+    model: sources.ModelFiles, inputs: Names, outputs: Names, signature: str | None
+) -> pb.Scope:
+    fetched = _names(outputs) or model.outputs
+    fed = _names(inputs) or (() if outputs else model.inputs)
+    return pb.Scope(inputs=fed, outputs=fetched, signature=signature or "")

@@ -1,0 +1,1 @@
+"""Reports and inspections for people: in a terminal, as a page, and as DOT."""

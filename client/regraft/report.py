@@ -1,0 +1,217 @@
+"""The report of a transform or comparison. report.proto documents each field."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from regraft import codec, paths
+from regraft.errors import Reason, RegraftError
+from regraft.text import decode_text
+from regraft.v1 import report_pb2
+
+FORMAT_VERSION = 1
+
+
+@codec.mirrors(report_pb2.Verdict)
+class Verdict(str, Enum):
+    EQUIVALENT = "equivalent"
+    APPROXIMATE = "approximate"
+    CHANGED = "changed"
+    UNVERIFIED = "unverified"
+    DIVERGED = "diverged"
+    INVALID = "invalid"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def is_failure(self) -> bool:
+        return self in (Verdict.DIVERGED, Verdict.INVALID)
+
+
+@codec.mirrors(report_pb2.Skip)
+@dataclass
+class Skip:
+    reason: str
+    count: int
+    nodes: list[str]
+
+
+@codec.mirrors(report_pb2.StepReport)
+@dataclass
+class StepReport:
+    name: str
+    text: str
+    promise: str
+    seconds: float = 0.0
+    nodes_before: int = 0
+    nodes_after: int = 0
+    added: int = 0
+    removed: int = 0
+    modified: int = 0
+    counts: dict[str, int] = field(default_factory=dict)
+    skipped: list[Skip] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    name_map: dict[str, str] = field(default_factory=dict)
+
+
+@codec.mirrors(report_pb2.TensorCheck)
+@dataclass
+class TensorCheck:
+    name: str
+    signature: str = ""
+    error: float = 0.0
+    absolute_error: float = 0.0
+    tolerance: float = 0.0
+    passed: bool = True
+    note: str = ""
+    relative_l2: float | None = None
+    cosine: float | None = None
+    top1_agreement: float | None = None
+
+
+@codec.mirrors(report_pb2.Coverage)
+@dataclass
+class Coverage:
+    rewritten: int = 0
+    ran: int = 0
+    not_covered: int = 0
+    not_covered_nodes: list[str] = field(default_factory=list)
+    not_reached: int = 0
+    not_reached_nodes: list[str] = field(default_factory=list)
+
+
+@codec.mirrors(report_pb2.SignatureCheck)
+@dataclass
+class SignatureCheck:
+    name: str
+    verdict: Verdict
+    reason: str = ""
+
+
+@codec.mirrors(report_pb2.Divergence)
+@dataclass
+class Divergence:
+    step: str = ""
+    rule: str = ""
+    node: str = ""
+    function: str = ""
+    op: str = ""
+    output: str = ""
+    signature: str = ""
+    error: float = 0.0
+    tolerance: float = 0.0
+    sample: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """Arrays by input name; pass it as `feeds` to see the difference again."""
+
+
+@codec.mirrors(report_pb2.Latency)
+@dataclass
+class Latency:
+    before_ms: float
+    after_ms: float
+    before_spread_ms: float
+    after_spread_ms: float
+    runs: int
+
+
+@codec.mirrors(report_pb2.DepthPoint)
+@dataclass
+class DepthPoint:
+    node: str
+    depth: int
+    error: float
+
+
+@codec.mirrors(report_pb2.DrawnNode)
+@dataclass
+class DrawnNode:
+    name: str
+    op: str
+    state: str
+    x: float
+    y: float
+    inputs: list[int]
+
+
+@codec.mirrors(report_pb2.Neighbourhood)
+@dataclass
+class Neighbourhood:
+    title: str
+    before: list[DrawnNode]
+    after: list[DrawnNode]
+
+
+@codec.mirrors(report_pb2.Report)
+@dataclass
+class Report:
+    verdict: Verdict
+    reason: str = ""
+    model: str = ""
+    inputs: dict[str, str] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)
+    nodes_before: int = 0
+    nodes_after: int = 0
+    bytes_before: int = 0
+    bytes_after: int = 0
+    steps: list[StepReport] = field(default_factory=list)
+    checks: list[TensorCheck] = field(default_factory=list)
+    gradient_checks: list[TensorCheck] = field(default_factory=list)
+    probes: int = 0
+    coverage: Coverage | None = None
+    signatures: list[SignatureCheck] = field(default_factory=list)
+    divergence: Divergence | None = None
+    warnings: list[str] = field(default_factory=list)
+    latency: Latency | None = None
+    device: str = ""
+    depth_profile: list[DepthPoint] = field(default_factory=list, repr=False)
+    neighbourhoods: list[Neighbourhood] = field(default_factory=list, repr=False)
+    request_id: str = ""
+    tensorflow_version: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **codec.to_plain(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+
+    def to_html(self) -> str:
+        """One self-contained page."""
+        from regraft.render import html
+
+        return html.report_page(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As a page if the name ends in .html, else as JSON."""
+        is_page = Path(path).suffix.lower() in (".html", ".htm")
+        paths.write_text(Path(path), self.to_html() if is_page else self.to_json())
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Report:
+        """Open a JSON report that this or any earlier release saved."""
+        try:
+            plain = json.loads(decode_text(Path(path).read_bytes()))
+            if plain["format_version"] > FORMAT_VERSION:
+                message = f"{path} was saved by a newer regraft. Upgrade to open it."
+                raise RegraftError(Reason.FILE_ERROR, message)
+            return codec.from_plain(Report, plain)
+        except OSError as error:
+            raise paths.file_error("read", path, error) from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise RegraftError(Reason.FILE_ERROR, f"{path} is not a regraft report.") from None
+
+    def __str__(self) -> str:
+        from regraft.render import terminal
+
+        return terminal.report_text(self).plain
+
+    def _repr_html_(self) -> str:
+        from regraft.render import html
+
+        return html.framed(self.to_html())

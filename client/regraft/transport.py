@@ -1,0 +1,258 @@
+"""Channels, credentials, retries and statuses: everything between a request and the wire."""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+import os
+import random
+import re
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Callable, TypeVar
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from regraft import paths
+from regraft.errors import Reason, RegraftError
+from regraft.v1 import regraft_pb2_grpc
+
+T = TypeVar("T")
+
+MAX_MESSAGE = 64 << 20
+REQUEST_ID = "x-request-id"
+_OPTIONS = [
+    ("grpc.max_receive_message_length", 4 * MAX_MESSAGE),
+    # A headless Service resolves to every replica; this spreads the calls over them.
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 2_000),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+_BY_CODE = {
+    grpc.StatusCode.UNAVAILABLE: Reason.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED: Reason.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED: Reason.CANCELLED,
+    grpc.StatusCode.UNAUTHENTICATED: Reason.UNAUTHENTICATED,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: Reason.LIMIT_EXCEEDED,
+}
+_QUEUE_PATIENCE = 600.0
+"""The seconds for which a call with no timeout keeps asking a full queue."""
+
+
+class Cancellation:
+    """Lets another thread, or a cancelled task, end a blocking call."""
+
+    def __init__(self) -> None:
+        self.event = threading.Event()
+        self._call: Any = None
+
+    def watch(self, call: Any) -> None:
+        self._call = call
+        if self.event.is_set():
+            call.cancel()
+
+    def cancel(self) -> None:
+        self.event.set()
+        if self._call is not None:
+            self._call.cancel()
+
+
+cancellation: contextvars.ContextVar[Cancellation | None] = contextvars.ContextVar(
+    "cancellation", default=None
+)
+
+
+class Attempt:
+    """One try of a call on one server."""
+
+    def __init__(self, stub: Any, options: dict[str, Any], cancel: Cancellation) -> None:
+        self._stub, self._options, self._cancel = stub, options, cancel
+
+    def unary(self, method: str, request: Any) -> Any:
+        call = getattr(self._stub, method).future(request, **self._options)
+        self._cancel.watch(call)
+        try:
+            return call.result()
+        finally:
+            call.cancel()
+
+    def stream(self, method: str, requests: Iterator[Any], receive: Callable[[Any], None]) -> None:
+        failures: list[Exception] = []
+
+        def guarded() -> Iterator[Any]:
+            # gRPC would log the exception from its own thread, and report only "UNKNOWN".
+            try:
+                yield from requests
+            except Exception as error:
+                failures.append(error)
+
+        call = getattr(self._stub, method)(guarded(), **self._options)
+        self._cancel.watch(call)
+        try:
+            for response in call:
+                receive(response)
+        except grpc.RpcError:
+            if failures:
+                raise failures[0] from None
+            raise
+        finally:
+            call.cancel()
+
+
+class Transport:
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        token: str | None,
+        tls: bool,
+        ca_file: str | os.PathLike[str] | None,
+        cert_file: str | os.PathLike[str] | None,
+        key_file: str | os.PathLike[str] | None,
+        retries: int,
+    ) -> None:
+        if (cert_file is None) != (key_file is None):
+            raise RegraftError(
+                Reason.BAD_ARGUMENT, "a client certificate needs its key, and the reverse."
+            )
+        if token and not re.fullmatch(r"[!-~]+", token.strip()):
+            raise RegraftError(
+                Reason.BAD_ARGUMENT, "a token must be printable ASCII, with no spaces."
+            )
+        self.addresses = [_checked(address) for address in addresses]
+        self._tls = bool(tls or ca_file or cert_file)
+        self._token, self._retries = token and token.strip(), retries
+        credentials = (
+            grpc.ssl_channel_credentials(*map(_read, (ca_file, key_file, cert_file)))
+            if self._tls
+            else None
+        )
+        self._channels = [
+            grpc.secure_channel(address, credentials, _OPTIONS)
+            if credentials
+            else grpc.insecure_channel(address, _OPTIONS)
+            for address in self.addresses
+        ]
+        self._stubs = [regraft_pb2_grpc.RegraftServiceStub(channel) for channel in self._channels]
+        self._turn = itertools.count()
+        self._closed = False
+
+    def call(self, work: Callable[[Attempt], T], timeout: float | None) -> T:
+        """Run `work`, and again while the failure says that no server took the job on.
+
+        Calls keep no state, so that is safe. A job that crashed or hit a limit is not repeated.
+        """
+        start, cancel = time.monotonic(), cancellation.get() or Cancellation()
+        request_id, first = uuid.uuid4().hex[:16], next(self._turn)
+        metadata = [(REQUEST_ID, request_id), *_trace_context()]
+        if self._token:
+            metadata.append(("authorization", f"Bearer {self._token}"))
+        outages = 0
+        for tries in itertools.count():
+            if self._closed:
+                raise RegraftError(Reason.CANCELLED, "the client is closed.")
+            index = (first + tries) % len(self._stubs)
+            left = None if timeout is None else timeout - (time.monotonic() - start)
+            try:
+                return work(
+                    Attempt(self._stubs[index], {"timeout": left, "metadata": metadata}, cancel)
+                )
+            except grpc.FutureCancelledError:
+                raise RegraftError(
+                    Reason.CANCELLED, "the call was cancelled.", request_id
+                ) from None
+            except grpc.RpcError as failure:
+                error, asked = self._explain(failure, index, request_id, timeout)
+            outages += error.reason is Reason.UNAVAILABLE
+            rounds, untried = divmod(tries + 1, len(self._stubs))
+            pause = (
+                0.0
+                if untried
+                else max(asked, min(0.125 * 2 ** min(rounds, 8), 5.0)) * random.uniform(1, 1.5)
+            )
+            patience = _QUEUE_PATIENCE if timeout is None else timeout
+            if error.reason is Reason.QUEUE_FULL:
+                again = self._retries > 0 and time.monotonic() - start + pause < patience
+            else:
+                in_time = timeout is None or time.monotonic() - start + pause < timeout
+                again = (
+                    error.reason is Reason.UNAVAILABLE
+                    and in_time
+                    and outages < (self._retries + 1) * len(self._stubs)
+                )
+            if not again or cancel.event.wait(pause):
+                break
+        raise error
+
+    def _explain(
+        self, failure: Any, index: int, request_id: str, timeout: float | None
+    ) -> tuple[RegraftError, float]:
+        """The error, and the seconds that the server asked to be left alone."""
+        info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
+        for key, value in failure.trailing_metadata() or ():
+            if key == "grpc-status-details-bin":
+                for detail in status_pb2.Status.FromString(value).details:
+                    detail.Unpack(info if detail.Is(info.DESCRIPTOR) else retry)
+        details, address = failure.details() or "", self.addresses[index]
+        if info.reason:
+            return RegraftError(
+                info.reason, details, request_id
+            ), retry.retry_delay.ToNanoseconds() / 1e9
+        reason = _BY_CODE.get(failure.code(), Reason.INTERNAL)
+        if reason is Reason.CANCELLED and not self._closed and "ocally cancelled" not in details:
+            reason = Reason.UNAVAILABLE  # A server that is stopping cancels what it cannot finish.
+        if reason is Reason.UNAVAILABLE:
+            cause = details.rpartition("last error: ")[2].removeprefix("UNKNOWN: ")[:200]
+            check = "that the certificates match" if self._tls else "whether it needs TLS"
+            return RegraftError(
+                reason,
+                f"cannot reach a regraft server at {address}: {cause}. Check that it is running, "
+                f"and {check}.",
+            ), 0
+        if reason is Reason.DEADLINE_EXCEEDED:
+            details = f"no answer within the timeout of {timeout or 0:g} s; the job was stopped."
+        elif failure.code() is grpc.StatusCode.UNIMPLEMENTED:
+            details = f"{address} is not a regraft server, or is older than this client."
+        elif reason is Reason.LIMIT_EXCEEDED:
+            details = f"the request's samples and rules must fit in 64 MiB. Send fewer. ({details})"
+        return RegraftError(reason, details, request_id), 0
+
+    def close(self) -> None:
+        self._closed = True
+        for channel in self._channels:
+            channel.close()
+
+
+def _checked(address: str) -> str:
+    address = address.strip()
+    if not address or re.match(r"(https?|grpcs?)://", address):
+        message = (
+            f"the server's address must be HOST:PORT, not {address!r}. TLS is a separate option."
+        )
+        raise RegraftError(Reason.BAD_ARGUMENT, message)
+    return address if ":" in address else f"{address}:50051"
+
+
+def _read(path: str | os.PathLike[str] | None) -> bytes | None:
+    try:
+        return None if path is None else Path(path).read_bytes()
+    except OSError as error:
+        raise paths.file_error("read", path, error) from None
+
+
+def _trace_context() -> list[tuple[str, str]]:
+    """A program with a span in progress has imported OpenTelemetry already."""
+    if "opentelemetry.trace" not in sys.modules:
+        return []
+    from opentelemetry import propagate
+
+    carrier: dict[str, str] = {}
+    propagate.inject(carrier)
+    return [(key.lower(), value) for key, value in carrier.items()]

@@ -1,0 +1,445 @@
+from regraft.v1 import inspection_pb2 as _inspection_pb2
+from regraft.v1 import report_pb2 as _report_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Device(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DEVICE_UNSPECIFIED: _ClassVar[Device]
+    DEVICE_CPU: _ClassVar[Device]
+    DEVICE_GPU: _ClassVar[Device]
+    DEVICE_BOTH: _ClassVar[Device]
+
+class Form(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FORM_UNSPECIFIED: _ClassVar[Form]
+    FORM_TEXT: _ClassVar[Form]
+    FORM_SAVED_MODEL: _ClassVar[Form]
+DEVICE_UNSPECIFIED: Device
+DEVICE_CPU: Device
+DEVICE_GPU: Device
+DEVICE_BOTH: Device
+FORM_UNSPECIFIED: Form
+FORM_TEXT: Form
+FORM_SAVED_MODEL: Form
+
+class File(_message.Message):
+    __slots__ = ("name", "size")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    size: int
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Chunk(_message.Message):
+    __slots__ = ("file", "data", "reference", "crc32")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    CRC32_FIELD_NUMBER: _ClassVar[int]
+    file: int
+    data: bytes
+    reference: Reference
+    crc32: int
+    def __init__(self, file: _Optional[int] = ..., data: _Optional[bytes] = ..., reference: _Optional[_Union[Reference, _Mapping]] = ..., crc32: _Optional[int] = ...) -> None: ...
+
+class Reference(_message.Message):
+    __slots__ = ("file", "offset", "size")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    file: int
+    offset: int
+    size: int
+    def __init__(self, file: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Model(_message.Message):
+    __slots__ = ("name", "folder", "main", "checkpoint", "tags")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    MAIN_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    folder: str
+    main: str
+    checkpoint: str
+    tags: Tags
+    def __init__(self, name: _Optional[str] = ..., folder: _Optional[str] = ..., main: _Optional[str] = ..., checkpoint: _Optional[str] = ..., tags: _Optional[_Union[Tags, _Mapping]] = ...) -> None: ...
+
+class Tags(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Scope(_message.Message):
+    __slots__ = ("inputs", "outputs", "signature")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.RepeatedScalarFieldContainer[str]
+    outputs: _containers.RepeatedScalarFieldContainer[str]
+    signature: str
+    def __init__(self, inputs: _Optional[_Iterable[str]] = ..., outputs: _Optional[_Iterable[str]] = ..., signature: _Optional[str] = ...) -> None: ...
+
+class Validation(_message.Message):
+    __slots__ = ("skip", "shapes", "ranges", "feeds", "expected", "tolerance", "rounding", "gradients", "latency", "full_import", "seed", "device")
+    class ShapesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _report_pb2.Shape
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_report_pb2.Shape, _Mapping]] = ...) -> None: ...
+    class RangesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Range
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Range, _Mapping]] = ...) -> None: ...
+    SKIP_FIELD_NUMBER: _ClassVar[int]
+    SHAPES_FIELD_NUMBER: _ClassVar[int]
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    FEEDS_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    ROUNDING_FIELD_NUMBER: _ClassVar[int]
+    GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    LATENCY_FIELD_NUMBER: _ClassVar[int]
+    FULL_IMPORT_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    skip: bool
+    shapes: _containers.MessageMap[str, _report_pb2.Shape]
+    ranges: _containers.MessageMap[str, Range]
+    feeds: _containers.RepeatedCompositeFieldContainer[Sample]
+    expected: _containers.RepeatedCompositeFieldContainer[Sample]
+    tolerance: float
+    rounding: float
+    gradients: bool
+    latency: bool
+    full_import: bool
+    seed: int
+    device: Device
+    def __init__(self, skip: bool = ..., shapes: _Optional[_Mapping[str, _report_pb2.Shape]] = ..., ranges: _Optional[_Mapping[str, Range]] = ..., feeds: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., expected: _Optional[_Iterable[_Union[Sample, _Mapping]]] = ..., tolerance: _Optional[float] = ..., rounding: _Optional[float] = ..., gradients: bool = ..., latency: bool = ..., full_import: bool = ..., seed: _Optional[int] = ..., device: _Optional[_Union[Device, str]] = ...) -> None: ...
+
+class Range(_message.Message):
+    __slots__ = ("low", "high")
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    HIGH_FIELD_NUMBER: _ClassVar[int]
+    low: float
+    high: float
+    def __init__(self, low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
+
+class Sample(_message.Message):
+    __slots__ = ("values",)
+    class ValuesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _report_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_report_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.MessageMap[str, _report_pb2.Tensor]
+    def __init__(self, values: _Optional[_Mapping[str, _report_pb2.Tensor]] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("phase", "detail")
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    phase: str
+    detail: str
+    def __init__(self, phase: _Optional[str] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class TransformJob(_message.Message):
+    __slots__ = ("files", "model", "pipeline", "scope", "validation", "rules", "donors", "attachments", "form", "accept_references")
+    class DonorsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Model
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
+    class AttachmentsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    DONORS_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENTS_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_REFERENCES_FIELD_NUMBER: _ClassVar[int]
+    files: _containers.RepeatedCompositeFieldContainer[File]
+    model: Model
+    pipeline: str
+    scope: Scope
+    validation: Validation
+    rules: str
+    donors: _containers.MessageMap[str, Model]
+    attachments: _containers.ScalarMap[str, str]
+    form: Form
+    accept_references: bool
+    def __init__(self, files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., pipeline: _Optional[str] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., validation: _Optional[_Union[Validation, _Mapping]] = ..., rules: _Optional[str] = ..., donors: _Optional[_Mapping[str, Model]] = ..., attachments: _Optional[_Mapping[str, str]] = ..., form: _Optional[_Union[Form, str]] = ..., accept_references: bool = ...) -> None: ...
+
+class TransformRequest(_message.Message):
+    __slots__ = ("job", "chunk")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    job: TransformJob
+    chunk: Chunk
+    def __init__(self, job: _Optional[_Union[TransformJob, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ...) -> None: ...
+
+class TransformResult(_message.Message):
+    __slots__ = ("report", "files", "kind", "main", "checkpoint", "is_text")
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MAIN_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    IS_TEXT_FIELD_NUMBER: _ClassVar[int]
+    report: _report_pb2.Report
+    files: _containers.RepeatedCompositeFieldContainer[File]
+    kind: str
+    main: str
+    checkpoint: str
+    is_text: bool
+    def __init__(self, report: _Optional[_Union[_report_pb2.Report, _Mapping]] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., kind: _Optional[str] = ..., main: _Optional[str] = ..., checkpoint: _Optional[str] = ..., is_text: bool = ...) -> None: ...
+
+class TransformResponse(_message.Message):
+    __slots__ = ("progress", "result", "chunk")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    progress: Progress
+    result: TransformResult
+    chunk: Chunk
+    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., result: _Optional[_Union[TransformResult, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ...) -> None: ...
+
+class CompareJob(_message.Message):
+    __slots__ = ("files", "before", "after", "scope", "validation")
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    files: _containers.RepeatedCompositeFieldContainer[File]
+    before: Model
+    after: Model
+    scope: Scope
+    validation: Validation
+    def __init__(self, files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., before: _Optional[_Union[Model, _Mapping]] = ..., after: _Optional[_Union[Model, _Mapping]] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., validation: _Optional[_Union[Validation, _Mapping]] = ...) -> None: ...
+
+class CompareRequest(_message.Message):
+    __slots__ = ("job", "chunk")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    job: CompareJob
+    chunk: Chunk
+    def __init__(self, job: _Optional[_Union[CompareJob, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ...) -> None: ...
+
+class CompareResponse(_message.Message):
+    __slots__ = ("progress", "report")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    progress: Progress
+    report: _report_pb2.Report
+    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., report: _Optional[_Union[_report_pb2.Report, _Mapping]] = ...) -> None: ...
+
+class InspectJob(_message.Message):
+    __slots__ = ("files", "model", "summary_only", "signature")
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_ONLY_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    files: _containers.RepeatedCompositeFieldContainer[File]
+    model: Model
+    summary_only: bool
+    signature: str
+    def __init__(self, files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., summary_only: bool = ..., signature: _Optional[str] = ...) -> None: ...
+
+class InspectRequest(_message.Message):
+    __slots__ = ("job", "chunk")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    job: InspectJob
+    chunk: Chunk
+    def __init__(self, job: _Optional[_Union[InspectJob, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ...) -> None: ...
+
+class Nodes(_message.Message):
+    __slots__ = ("nodes",)
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedCompositeFieldContainer[_inspection_pb2.NodeInfo]
+    def __init__(self, nodes: _Optional[_Iterable[_Union[_inspection_pb2.NodeInfo, _Mapping]]] = ...) -> None: ...
+
+class InspectResponse(_message.Message):
+    __slots__ = ("progress", "summary", "nodes")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    progress: Progress
+    summary: _inspection_pb2.Summary
+    nodes: Nodes
+    def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., summary: _Optional[_Union[_inspection_pb2.Summary, _Mapping]] = ..., nodes: _Optional[_Union[Nodes, _Mapping]] = ...) -> None: ...
+
+class TransformInlineRequest(_message.Message):
+    __slots__ = ("graph", "pipeline", "scope", "validation", "rules", "text")
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    graph: bytes
+    pipeline: str
+    scope: Scope
+    validation: Validation
+    rules: str
+    text: bool
+    def __init__(self, graph: _Optional[bytes] = ..., pipeline: _Optional[str] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., validation: _Optional[_Union[Validation, _Mapping]] = ..., rules: _Optional[str] = ..., text: bool = ...) -> None: ...
+
+class TransformInlineResponse(_message.Message):
+    __slots__ = ("graph", "report")
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    graph: bytes
+    report: _report_pb2.Report
+    def __init__(self, graph: _Optional[bytes] = ..., report: _Optional[_Union[_report_pb2.Report, _Mapping]] = ...) -> None: ...
+
+class CompareInlineRequest(_message.Message):
+    __slots__ = ("before", "after", "scope", "validation")
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    before: bytes
+    after: bytes
+    scope: Scope
+    validation: Validation
+    def __init__(self, before: _Optional[bytes] = ..., after: _Optional[bytes] = ..., scope: _Optional[_Union[Scope, _Mapping]] = ..., validation: _Optional[_Union[Validation, _Mapping]] = ...) -> None: ...
+
+class CompareInlineResponse(_message.Message):
+    __slots__ = ("report",)
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    report: _report_pb2.Report
+    def __init__(self, report: _Optional[_Union[_report_pb2.Report, _Mapping]] = ...) -> None: ...
+
+class InspectInlineRequest(_message.Message):
+    __slots__ = ("graph", "summary_only")
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_ONLY_FIELD_NUMBER: _ClassVar[int]
+    graph: bytes
+    summary_only: bool
+    def __init__(self, graph: _Optional[bytes] = ..., summary_only: bool = ...) -> None: ...
+
+class InspectInlineResponse(_message.Message):
+    __slots__ = ("summary", "nodes")
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    summary: _inspection_pb2.Summary
+    nodes: _containers.RepeatedCompositeFieldContainer[_inspection_pb2.NodeInfo]
+    def __init__(self, summary: _Optional[_Union[_inspection_pb2.Summary, _Mapping]] = ..., nodes: _Optional[_Iterable[_Union[_inspection_pb2.NodeInfo, _Mapping]]] = ...) -> None: ...
+
+class CheckRulesRequest(_message.Message):
+    __slots__ = ("rules",)
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    rules: str
+    def __init__(self, rules: _Optional[str] = ...) -> None: ...
+
+class CheckRulesResponse(_message.Message):
+    __slots__ = ("checks",)
+    CHECKS_FIELD_NUMBER: _ClassVar[int]
+    checks: _containers.RepeatedCompositeFieldContainer[RuleCheck]
+    def __init__(self, checks: _Optional[_Iterable[_Union[RuleCheck, _Mapping]]] = ...) -> None: ...
+
+class RuleCheck(_message.Message):
+    __slots__ = ("name", "promise", "status", "detail", "cases", "counterexample")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PROMISE_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    CASES_FIELD_NUMBER: _ClassVar[int]
+    COUNTEREXAMPLE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    promise: str
+    status: str
+    detail: str
+    cases: int
+    counterexample: str
+    def __init__(self, name: _Optional[str] = ..., promise: _Optional[str] = ..., status: _Optional[str] = ..., detail: _Optional[str] = ..., cases: _Optional[int] = ..., counterexample: _Optional[str] = ...) -> None: ...
+
+class GetCapabilitiesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetCapabilitiesResponse(_message.Message):
+    __slots__ = ("capabilities",)
+    CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
+    capabilities: Capabilities
+    def __init__(self, capabilities: _Optional[_Union[Capabilities, _Mapping]] = ...) -> None: ...
+
+class Capabilities(_message.Message):
+    __slots__ = ("version", "tensorflow_version", "transforms", "limits", "devices", "confined")
+    class LimitsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TENSORFLOW_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TRANSFORMS_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    CONFINED_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    tensorflow_version: str
+    transforms: _containers.RepeatedCompositeFieldContainer[TransformInfo]
+    limits: _containers.ScalarMap[str, int]
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    confined: bool
+    def __init__(self, version: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., transforms: _Optional[_Iterable[_Union[TransformInfo, _Mapping]]] = ..., limits: _Optional[_Mapping[str, int]] = ..., devices: _Optional[_Iterable[str]] = ..., confined: bool = ...) -> None: ...
+
+class TransformInfo(_message.Message):
+    __slots__ = ("name", "about", "promise", "parameters")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ABOUT_FIELD_NUMBER: _ClassVar[int]
+    PROMISE_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    about: str
+    promise: str
+    parameters: _containers.RepeatedCompositeFieldContainer[ParameterInfo]
+    def __init__(self, name: _Optional[str] = ..., about: _Optional[str] = ..., promise: _Optional[str] = ..., parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
+
+class ParameterInfo(_message.Message):
+    __slots__ = ("name", "type", "about", "required", "repeated", "default")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    ABOUT_FIELD_NUMBER: _ClassVar[int]
+    REQUIRED_FIELD_NUMBER: _ClassVar[int]
+    REPEATED_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    type: str
+    about: str
+    required: bool
+    repeated: bool
+    default: str
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., about: _Optional[str] = ..., required: bool = ..., repeated: bool = ..., default: _Optional[str] = ...) -> None: ...

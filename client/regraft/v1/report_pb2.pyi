@@ -1,0 +1,293 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    VERDICT_UNSPECIFIED: _ClassVar[Verdict]
+    VERDICT_EQUIVALENT: _ClassVar[Verdict]
+    VERDICT_APPROXIMATE: _ClassVar[Verdict]
+    VERDICT_CHANGED: _ClassVar[Verdict]
+    VERDICT_UNVERIFIED: _ClassVar[Verdict]
+    VERDICT_DIVERGED: _ClassVar[Verdict]
+    VERDICT_INVALID: _ClassVar[Verdict]
+VERDICT_UNSPECIFIED: Verdict
+VERDICT_EQUIVALENT: Verdict
+VERDICT_APPROXIMATE: Verdict
+VERDICT_CHANGED: Verdict
+VERDICT_UNVERIFIED: Verdict
+VERDICT_DIVERGED: Verdict
+VERDICT_INVALID: Verdict
+
+class Tensor(_message.Message):
+    __slots__ = ("dtype", "shape", "content", "strings")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    STRINGS_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    content: bytes
+    strings: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., content: _Optional[bytes] = ..., strings: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Shape(_message.Message):
+    __slots__ = ("sizes",)
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("verdict", "reason", "model", "inputs", "outputs", "nodes_before", "nodes_after", "bytes_before", "bytes_after", "steps", "checks", "gradient_checks", "probes", "coverage", "signatures", "divergence", "warnings", "latency", "device", "depth_profile", "neighbourhoods", "request_id", "tensorflow_version")
+    class InputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class OutputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    NODES_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    NODES_AFTER_FIELD_NUMBER: _ClassVar[int]
+    BYTES_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_AFTER_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    CHECKS_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_CHECKS_FIELD_NUMBER: _ClassVar[int]
+    PROBES_FIELD_NUMBER: _ClassVar[int]
+    COVERAGE_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURES_FIELD_NUMBER: _ClassVar[int]
+    DIVERGENCE_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    LATENCY_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DEPTH_PROFILE_FIELD_NUMBER: _ClassVar[int]
+    NEIGHBOURHOODS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TENSORFLOW_VERSION_FIELD_NUMBER: _ClassVar[int]
+    verdict: Verdict
+    reason: str
+    model: str
+    inputs: _containers.ScalarMap[str, str]
+    outputs: _containers.ScalarMap[str, str]
+    nodes_before: int
+    nodes_after: int
+    bytes_before: int
+    bytes_after: int
+    steps: _containers.RepeatedCompositeFieldContainer[StepReport]
+    checks: _containers.RepeatedCompositeFieldContainer[TensorCheck]
+    gradient_checks: _containers.RepeatedCompositeFieldContainer[TensorCheck]
+    probes: int
+    coverage: Coverage
+    signatures: _containers.RepeatedCompositeFieldContainer[SignatureCheck]
+    divergence: Divergence
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    latency: Latency
+    device: str
+    depth_profile: _containers.RepeatedCompositeFieldContainer[DepthPoint]
+    neighbourhoods: _containers.RepeatedCompositeFieldContainer[Neighbourhood]
+    request_id: str
+    tensorflow_version: str
+    def __init__(self, verdict: _Optional[_Union[Verdict, str]] = ..., reason: _Optional[str] = ..., model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Mapping[str, str]] = ..., nodes_before: _Optional[int] = ..., nodes_after: _Optional[int] = ..., bytes_before: _Optional[int] = ..., bytes_after: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ..., checks: _Optional[_Iterable[_Union[TensorCheck, _Mapping]]] = ..., gradient_checks: _Optional[_Iterable[_Union[TensorCheck, _Mapping]]] = ..., probes: _Optional[int] = ..., coverage: _Optional[_Union[Coverage, _Mapping]] = ..., signatures: _Optional[_Iterable[_Union[SignatureCheck, _Mapping]]] = ..., divergence: _Optional[_Union[Divergence, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., latency: _Optional[_Union[Latency, _Mapping]] = ..., device: _Optional[str] = ..., depth_profile: _Optional[_Iterable[_Union[DepthPoint, _Mapping]]] = ..., neighbourhoods: _Optional[_Iterable[_Union[Neighbourhood, _Mapping]]] = ..., request_id: _Optional[str] = ..., tensorflow_version: _Optional[str] = ...) -> None: ...
+
+class StepReport(_message.Message):
+    __slots__ = ("name", "text", "promise", "seconds", "nodes_before", "nodes_after", "added", "removed", "modified", "counts", "skipped", "notes", "warnings", "name_map")
+    class CountsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class NameMapEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    PROMISE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NODES_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    NODES_AFTER_FIELD_NUMBER: _ClassVar[int]
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    MODIFIED_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    NAME_MAP_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    text: str
+    promise: str
+    seconds: float
+    nodes_before: int
+    nodes_after: int
+    added: int
+    removed: int
+    modified: int
+    counts: _containers.ScalarMap[str, int]
+    skipped: _containers.RepeatedCompositeFieldContainer[Skip]
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    name_map: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., text: _Optional[str] = ..., promise: _Optional[str] = ..., seconds: _Optional[float] = ..., nodes_before: _Optional[int] = ..., nodes_after: _Optional[int] = ..., added: _Optional[int] = ..., removed: _Optional[int] = ..., modified: _Optional[int] = ..., counts: _Optional[_Mapping[str, int]] = ..., skipped: _Optional[_Iterable[_Union[Skip, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., name_map: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Skip(_message.Message):
+    __slots__ = ("reason", "count", "nodes")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    count: int
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, reason: _Optional[str] = ..., count: _Optional[int] = ..., nodes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class TensorCheck(_message.Message):
+    __slots__ = ("name", "signature", "error", "absolute_error", "tolerance", "passed", "note", "relative_l2", "cosine", "top1_agreement")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    ABSOLUTE_ERROR_FIELD_NUMBER: _ClassVar[int]
+    TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    PASSED_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    RELATIVE_L2_FIELD_NUMBER: _ClassVar[int]
+    COSINE_FIELD_NUMBER: _ClassVar[int]
+    TOP1_AGREEMENT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    signature: str
+    error: float
+    absolute_error: float
+    tolerance: float
+    passed: bool
+    note: str
+    relative_l2: float
+    cosine: float
+    top1_agreement: float
+    def __init__(self, name: _Optional[str] = ..., signature: _Optional[str] = ..., error: _Optional[float] = ..., absolute_error: _Optional[float] = ..., tolerance: _Optional[float] = ..., passed: bool = ..., note: _Optional[str] = ..., relative_l2: _Optional[float] = ..., cosine: _Optional[float] = ..., top1_agreement: _Optional[float] = ...) -> None: ...
+
+class Coverage(_message.Message):
+    __slots__ = ("rewritten", "ran", "not_covered", "not_covered_nodes", "not_reached", "not_reached_nodes")
+    REWRITTEN_FIELD_NUMBER: _ClassVar[int]
+    RAN_FIELD_NUMBER: _ClassVar[int]
+    NOT_COVERED_FIELD_NUMBER: _ClassVar[int]
+    NOT_COVERED_NODES_FIELD_NUMBER: _ClassVar[int]
+    NOT_REACHED_FIELD_NUMBER: _ClassVar[int]
+    NOT_REACHED_NODES_FIELD_NUMBER: _ClassVar[int]
+    rewritten: int
+    ran: int
+    not_covered: int
+    not_covered_nodes: _containers.RepeatedScalarFieldContainer[str]
+    not_reached: int
+    not_reached_nodes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, rewritten: _Optional[int] = ..., ran: _Optional[int] = ..., not_covered: _Optional[int] = ..., not_covered_nodes: _Optional[_Iterable[str]] = ..., not_reached: _Optional[int] = ..., not_reached_nodes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SignatureCheck(_message.Message):
+    __slots__ = ("name", "verdict", "reason")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    verdict: Verdict
+    reason: str
+    def __init__(self, name: _Optional[str] = ..., verdict: _Optional[_Union[Verdict, str]] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Divergence(_message.Message):
+    __slots__ = ("step", "rule", "node", "function", "op", "output", "signature", "error", "tolerance", "sample")
+    class SampleEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    RULE_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    step: str
+    rule: str
+    node: str
+    function: str
+    op: str
+    output: str
+    signature: str
+    error: float
+    tolerance: float
+    sample: _containers.MessageMap[str, Tensor]
+    def __init__(self, step: _Optional[str] = ..., rule: _Optional[str] = ..., node: _Optional[str] = ..., function: _Optional[str] = ..., op: _Optional[str] = ..., output: _Optional[str] = ..., signature: _Optional[str] = ..., error: _Optional[float] = ..., tolerance: _Optional[float] = ..., sample: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
+
+class Latency(_message.Message):
+    __slots__ = ("before_ms", "after_ms", "before_spread_ms", "after_spread_ms", "runs")
+    BEFORE_MS_FIELD_NUMBER: _ClassVar[int]
+    AFTER_MS_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_SPREAD_MS_FIELD_NUMBER: _ClassVar[int]
+    AFTER_SPREAD_MS_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    before_ms: float
+    after_ms: float
+    before_spread_ms: float
+    after_spread_ms: float
+    runs: int
+    def __init__(self, before_ms: _Optional[float] = ..., after_ms: _Optional[float] = ..., before_spread_ms: _Optional[float] = ..., after_spread_ms: _Optional[float] = ..., runs: _Optional[int] = ...) -> None: ...
+
+class DepthPoint(_message.Message):
+    __slots__ = ("node", "depth", "error")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    DEPTH_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    depth: int
+    error: float
+    def __init__(self, node: _Optional[str] = ..., depth: _Optional[int] = ..., error: _Optional[float] = ...) -> None: ...
+
+class Neighbourhood(_message.Message):
+    __slots__ = ("title", "before", "after")
+    TITLE_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    title: str
+    before: _containers.RepeatedCompositeFieldContainer[DrawnNode]
+    after: _containers.RepeatedCompositeFieldContainer[DrawnNode]
+    def __init__(self, title: _Optional[str] = ..., before: _Optional[_Iterable[_Union[DrawnNode, _Mapping]]] = ..., after: _Optional[_Iterable[_Union[DrawnNode, _Mapping]]] = ...) -> None: ...
+
+class DrawnNode(_message.Message):
+    __slots__ = ("name", "op", "state", "x", "y", "inputs")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OP_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    X_FIELD_NUMBER: _ClassVar[int]
+    Y_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    op: str
+    state: str
+    x: float
+    y: float
+    inputs: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., op: _Optional[str] = ..., state: _Optional[str] = ..., x: _Optional[float] = ..., y: _Optional[float] = ..., inputs: _Optional[_Iterable[int]] = ...) -> None: ...

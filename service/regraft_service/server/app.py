@@ -1,0 +1,213 @@
+"""A server's life: listen, prove a worker, serve, drain."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import grpc
+import prometheus_client
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from regraft.errors import RegraftError
+from regraft.transport import MAX_MESSAGE
+from regraft.v1 import regraft_pb2 as pb
+from regraft_service import handoff
+from regraft_service.server import access, gpus, logs, transfer, workers
+from regraft_service.server.jobs import Jobs
+from regraft_service.server.metrics import Metrics
+from regraft_service.server.pool import Pool
+from regraft_service.server.requests import Observer
+from regraft_service.server.rpcs import SERVICE, Rpcs
+from regraft_service.server.settings import Settings, SettingsError, is_local, split_address
+from regraft_service.server.spool import Spool
+
+LIVENESS = "liveness"
+"""The health service that is SERVING for as long as the process answers, ready or not."""
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE),
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    # Clients look the name up again when a connection ends, and so find new replicas. Calls in
+    # progress go on to their end.
+    ("grpc.max_connection_age_ms", 300_000),
+]
+
+
+async def serve(settings: Settings) -> None:
+    stop = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+    if settings.private:
+        loop.add_reader(
+            sys.stdin.fileno(), lambda: (loop.remove_reader(sys.stdin.fileno()), stop.set())
+        )
+    workers.prepare_forkserver(settings)
+    with contextlib.closing(Spool(Path(settings.spool), settings.limits)) as spool:
+        app = _App(settings, spool)
+        starting, stopping = asyncio.create_task(app.start()), asyncio.create_task(stop.wait())
+        try:
+            await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if starting.done():
+                starting.result()
+                await stopping
+        finally:
+            starting.cancel()
+            await asyncio.wait([starting])
+            await app.stop()
+
+
+class _App:
+    def __init__(self, settings: Settings, spool: Spool) -> None:
+        self.settings, self.metrics = settings, Metrics()
+        self.gpus = [] if settings.devices == "cpu" else gpus.discover()
+        self.metrics.registry.register(gpus.GpuCollector(self.gpus))
+        self.metrics.spool_bytes.set_function(lambda: spool.held)
+        self.observer = Observer(self.metrics)
+        self.pool = Pool(settings, self.gpus, spool, self.metrics)
+        self.jobs = Jobs(settings.limits, self.pool, spool, self.metrics)
+        self.rpcs = Rpcs(settings.limits, self.jobs, self.observer, self.metrics)
+        self.health = health.aio.HealthServicer()
+        self.servers: list[grpc.aio.Server] = []
+
+    async def start(self) -> None:
+        settings = self.settings
+        if settings.devices == "gpu" and not self.gpus:
+            raise SettingsError(
+                "--devices gpu, but NVML finds no GPU. Check the driver and CUDA_VISIBLE_DEVICES."
+            )
+        await self.health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
+        await self._set_ready(False)
+        addresses = await self._listen()
+        capabilities, working = await self._prove()
+        if not capabilities.confined:
+            if settings.confinement == "require":
+                raise SettingsError(
+                    "--confinement require, but this kernel lacks Landlock with network rules "
+                    "(Linux 6.7)."
+                )
+            logs.warning(
+                "workers are not fully confined: Landlock is off, missing, or older than Linux "
+                "6.7; the op allow-list still holds"
+            )
+        if settings.token_file and not settings.tls_cert and not is_local(settings.listen):
+            logs.warning("tokens cross the network in the clear; add --tls-cert and --tls-key")
+        capabilities.devices[:] = ["cpu", *(gpu.name for gpu in working)]
+        self.metrics.confined.set(capabilities.confined)
+        self.rpcs.capabilities = capabilities
+        self.jobs.transform_names = {transform.name for transform in capabilities.transforms}
+        self.pool.start(working)
+        await self._set_ready(True)
+        logs.info(
+            "ready",
+            **addresses,
+            workers=self.pool.size,
+            devices=list(capabilities.devices),
+            confined=capabilities.confined,
+        )
+        if settings.private:
+            print("ready", flush=True)
+
+    async def _listen(self) -> dict[str, str]:
+        settings = self.settings
+        checks = [access.TokenCheck(settings, self.observer)] if settings.token_file else []
+        server = grpc.aio.server(
+            handlers=[self.rpcs.handler()], interceptors=checks, options=_OPTIONS
+        )
+        reflection.enable_server_reflection(
+            [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        )
+        addresses = {
+            "listen": await self._bind(server, settings.listen, access.credentials(settings))
+        }
+        if settings.health_listen:
+            # The kubelet's gRPC probes cannot speak TLS.
+            probes = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+            addresses["health_listen"] = await self._bind(probes, settings.health_listen, None)
+        if settings.metrics_listen:
+            host, port = split_address(settings.metrics_listen)
+            try:
+                http, _ = prometheus_client.start_http_server(port, host, self.metrics.registry)
+            except OSError as error:
+                raise SettingsError(
+                    f"cannot serve metrics on {settings.metrics_listen}: {error.strerror}. Choose "
+                    "another with --metrics-listen."
+                ) from None
+            addresses["metrics_listen"] = (
+                f"{settings.metrics_listen.rpartition(':')[0]}:{http.server_port}"
+            )
+        return addresses
+
+    async def _bind(self, server: Any, address: str, credentials: Any) -> str:
+        health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
+        try:
+            port = (
+                server.add_secure_port(address, credentials)
+                if credentials
+                else server.add_insecure_port(address)
+            )
+        except RuntimeError:
+            raise SettingsError(
+                f"cannot listen on {address}: it is in use, or is not an address of this machine."
+            ) from None
+        await server.start()
+        self.servers.append(server)
+        return address if address.startswith("unix:") else f"{address.rpartition(':')[0]}:{port}"
+
+    async def _prove(self) -> tuple[pb.Capabilities, list[gpus.Gpu]]:
+        """Have a confined worker run a graph on the CPU, and one on each GPU."""
+        try:
+            capabilities = await self._probe(None)
+        except (workers.StartFailed, RegraftError) as error:
+            raise SettingsError(f"a worker cannot run a graph: {error}") from None
+        working = []
+        for gpu in self.gpus:
+            try:
+                await self._probe(gpu)
+                working.append(gpu)
+            except (workers.StartFailed, RegraftError) as error:
+                if self.settings.devices == "gpu":
+                    raise SettingsError(f"a worker cannot use {gpu.uuid}: {error}") from None
+                logs.warning("a GPU is left unused", gpu=gpu.uuid, cause=str(error))
+        return capabilities, working
+
+    async def _probe(self, gpu: gpus.Gpu | None) -> pb.Capabilities:
+        async def ignore(phase: str, detail: str) -> None:
+            pass
+
+        worker = self.pool.new_worker(gpu)
+        try:
+            await worker.start()
+            order = handoff.Order("Probe", "start-up", self.settings.limits.max_job_time)
+            answer = transfer.Answer(await worker.run(order, ignore), worker.terms.folder)
+            capabilities = pb.Capabilities.FromString(next(answer.messages()))
+            capabilities.confined = worker.confined
+            return capabilities
+        finally:
+            worker.kill()
+            shutil.rmtree(worker.terms.folder, ignore_errors=True)
+
+    async def _set_ready(self, ready: bool) -> None:
+        self.jobs.is_open = ready
+        self.metrics.ready.set(ready)
+        states = health_pb2.HealthCheckResponse
+        for name in ("", SERVICE.full_name):
+            await self.health.set(name, states.SERVING if ready else states.NOT_SERVING)
+
+    async def stop(self) -> None:
+        logs.info("draining", seconds=self.settings.drain_time)
+        await self._set_ready(False)
+        for server, grace in zip(self.servers, (self.settings.drain_time, 0), strict=False):
+            await server.stop(grace)
+        await self.pool.close()
+        await self.jobs.close()
+        logs.info("stopped")

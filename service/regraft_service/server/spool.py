@@ -1,0 +1,69 @@
+"""The folder that holds uploads and results, and the account of its space."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import itertools
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from regraft.units import format_bytes
+from regraft_service.limits import Limits
+from regraft_service.server.settings import SettingsError
+from regraft_service.server.statuses import Busy
+
+_PREFIX = "regraft-spool-"
+
+
+class Spool:
+    """Each server has its own folder, and holds a lock on it for as long as it lives."""
+
+    def __init__(self, parent: Path, limits: Limits) -> None:
+        self.held = 0
+        self._limits, self._numbers = limits, itertools.count()
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned(parent)
+            # It gets its real name once it is locked, so that no other server takes it for dead.
+            staged = Path(tempfile.mkdtemp(prefix=f".{_PREFIX}", dir=parent)).resolve()
+            self._lock = os.open(staged, os.O_RDONLY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            self.root = staged.rename(staged.with_name(staged.name[1:]))
+        except OSError as error:
+            raise SettingsError(f"cannot use --spool {parent}: {error.strerror}.") from None
+
+    def new_folder(self, kind: str) -> Path:
+        folder = self.root / f"{kind}-{next(self._numbers)}"
+        folder.mkdir(parents=True)
+        return folder
+
+    @contextlib.contextmanager
+    def reserve(self, size: int) -> Iterator[None]:
+        self._limits.check("max_spool", size, "with its result, the request needs spool space of")
+        if self.held + size > self._limits.max_spool:
+            limit = format_bytes(self._limits.max_spool)
+            raise Busy(f"other requests fill the {limit} of spool space that --max-spool allows.")
+        self.held += size
+        try:
+            yield
+        finally:
+            self.held -= size
+
+    def close(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)
+        os.close(self._lock)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for folder in parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):  # It is another user's, or its server is alive.
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+            finally:
+                os.close(descriptor)

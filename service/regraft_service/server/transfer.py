@@ -1,0 +1,116 @@
+"""Files in from a stream of chunks, and out as one."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from regraft.blobs import BLOCK, crc32
+from regraft.errors import Reason, RegraftError
+from regraft.paths import inside
+from regraft.v1 import regraft_pb2 as pb
+from regraft_service import handoff
+from regraft_service.limits import Limits
+
+T = TypeVar("T")
+
+_UPLOADS = f"{handoff.JOB_FOLDER}/{handoff.FILES_FOLDER}"
+
+
+def bad_upload(message: str) -> RegraftError:
+    return RegraftError(Reason.BAD_UPLOAD, message)
+
+
+async def unless_stalled(step: Awaitable[T], limits: Limits, what: str) -> T:
+    try:
+        async with asyncio.timeout(limits.max_stall):
+            return await step
+    except TimeoutError:
+        raise limits.exceeded("max_stall", f"the {what} stalled") from None
+
+
+def check_files(files: Sequence[pb.File], limits: Limits) -> None:
+    limits.check("max_files", len(files), "the request has")
+    limits.check("max_upload", sum(file.size for file in files), "the request's files take")
+    for file in files:
+        inside(Path(), file.name)
+
+
+async def receive_files(
+    files: Sequence[pb.File],
+    next_chunk: Callable[[], Awaitable[pb.Chunk | None]],
+    folder: Path,
+    on_bytes: Callable[[int], None],
+) -> None:
+    for index, file in enumerate(files):
+        path = inside(folder, file.name)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            sink = path.open("xb")
+        except (FileExistsError, NotADirectoryError):
+            raise bad_upload(f"the name '{file.name}' clashes with another file's.") from None
+        with sink:
+            checksum = received = 0
+            while True:
+                chunk = await next_chunk()
+                if chunk is None or chunk.file != index:
+                    raise bad_upload(
+                        f"'{file.name}' ended after {received:,} of its {file.size:,} bytes, or "
+                        "without a checksum."
+                    )
+                data = chunk.data
+                checksum, received = crc32(data, checksum), received + len(data)
+                if received > file.size:
+                    raise bad_upload(
+                        f"'{file.name}' is longer than its declared {file.size:,} bytes."
+                    )
+                sink.write(data)
+                on_bytes(len(data))
+                if chunk.HasField("crc32"):
+                    break
+        if received != file.size or chunk.crc32 != checksum:
+            raise bad_upload(
+                f"'{file.name}' does not match its declared size and checksum. Send it again."
+            )
+
+
+class Answer:
+    """A worker's outcome, read from its folder and from nowhere else."""
+
+    def __init__(self, outcome: handoff.Outcome, folder: Path) -> None:
+        self._outcome, self._folder = outcome, folder
+
+    def messages(self) -> Iterator[bytes]:
+        return (b"".join(self._blocks(*piece)) for piece in self._outcome.messages)
+
+    def file(self, index: int) -> bytes:
+        pieces = self._outcome.files[index].pieces
+        return b"".join(block for piece in pieces for block in self._blocks(*piece))
+
+    def size(self, index: int) -> int:
+        return sum(size for _, _, size in self._outcome.files[index].pieces)
+
+    def chunks(self, uploads: Sequence[pb.File]) -> Iterator[dict[str, Any]]:
+        """The fields of each Chunk. Pieces of `uploads` go as references."""
+        known = {f"{_UPLOADS}/{Path(file.name)}": index for index, file in enumerate(uploads)}
+        for index, file in enumerate(self._outcome.files):
+            for name, offset, size in file.pieces:
+                if name in known:
+                    reference = {"file": known[name], "offset": offset, "size": size}
+                    yield {"file": index, "reference": reference}
+                else:
+                    yield from (
+                        {"file": index, "data": b} for b in self._blocks(name, offset, size)
+                    )
+            yield {"file": index, "data": b"", "crc32": file.checksum}
+
+    def _blocks(self, name: str, offset: int, size: int) -> Iterator[bytes]:
+        path = inside(self._folder, name)
+        if path.resolve() != path or not path.is_file():
+            raise RegraftError(Reason.INTERNAL, "the worker named a file that is not its own.")
+        with path.open("rb", buffering=0) as file:
+            for start in range(offset, offset + size, BLOCK):
+                yield os.pread(file.fileno(), min(BLOCK, offset + size - start), start)

@@ -1,0 +1,50 @@
+"""Whether callers of the original can call the result: names, dtypes, shapes and defaults."""
+
+from __future__ import annotations
+
+from regraft_service.ir import ops
+from regraft_service.ir.tensors import Shape
+from regraft_service.validation import domains
+from regraft_service.validation.difference import difference
+from regraft_service.validation.probes import fits, merge, shape_text
+from regraft_service.validation.sides import Side
+
+
+def mismatch(before: Side, after: Side, may_narrow: bool) -> str | None:
+    for key in before.outputs:
+        if key not in after.outputs:
+            return f"the result has no output '{key}'"
+    for key, old in before.inputs.items():
+        new = after.inputs.get(key)
+        if new is None:
+            continue
+        if old.dtype and new.dtype and old.dtype.base != new.dtype.base:
+            return f"input '{key}' was {old.dtype.base}, and is {new.dtype.base} in the result"
+        if old.node.op in ops.FEEDABLE and new.node.op in ops.FEEDABLE:
+            was, now = (
+                s.model.module.declared_shape(v.node) for s, v in ((before, old), (after, new))
+            )
+            if not fits(was, now) or not (may_narrow or merge(was, now) == was):
+                return (
+                    f"input '{key}' took {shape_text(was)}, and takes only {shape_text(now)} in "
+                    "the result"
+                )
+        if (default := domains.default_of(old, before)) is not None and not may_narrow:
+            kept = domains.default_of(new, after)
+            if kept is None or difference(default, kept).error > 1e-6:
+                return f"input '{key}' has lost its default value, or has another, in the result"
+    return None
+
+
+def narrower_shapes(before: Side, after: Side) -> dict[str, Shape]:
+    """The shapes that the result declares, where they rule out some that the original took."""
+    found = {}
+    for key, new in after.inputs.items():
+        if key in before.inputs and new.node.op in ops.FEEDABLE:
+            was, now = (
+                domains.declared_shape(key, before),
+                after.model.module.declared_shape(new.node),
+            )
+            if fits(was, now) and merge(was, now) != was:
+                found[key] = now
+    return found

@@ -1,0 +1,186 @@
+"""Valid contents for string inputs: whatever the decoder or parser that reads them expects."""
+
+from __future__ import annotations
+
+import base64
+import io
+import wave
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.random import Generator
+
+from regraft_service.ir import traversal
+from regraft_service.ir.dtypes import INT64, STRING, DType
+from regraft_service.ir.graph import Node, Value
+from regraft_service.validation.sides import Side
+
+Payload = Callable[[Generator, int], bytes]
+"""Makes one element, given a size to go by: the side of an image, for instance."""
+
+_WORDS = [
+    b"the",
+    b"cat",
+    b"sat on",
+    b"Hello, World!",
+    b"a/b",
+    b"42",
+    "\u65b0\u95fb caf\u00e9".encode(),
+    b"x",
+]
+_MOST_WORDS = 200
+
+
+def for_input(value: Value, side: Side) -> Payload:
+    """By the nearest reader downstream; inside a loop's body if need be, as `map_fn` puts it."""
+    words = _vocabulary(side)
+    for node in _readers(value, side):
+        if node.op == "DecodeBase64":
+            inner = for_input(node.out, side)
+            return lambda rng, size: base64.urlsafe_b64encode(inner(rng, size))
+        if payload := _for_reader(node, side, words):
+            return payload
+    return partial(_text, words)
+
+
+def _readers(value: Value, side: Side) -> Iterator[Node]:
+    for node in traversal.downstream(value.users, controls=False):
+        if node in side.members or node.graph.function:
+            yield node
+            for function in traversal.called_functions([node]):
+                yield from function
+
+
+def _for_reader(node: Node, side: Side, words: Sequence[bytes]) -> Payload | None:
+    if node.op == "DecodeWav":
+        return partial(
+            _wav, max(node.attr("desired_samples"), 0), max(node.attr("desired_channels"), 1)
+        )
+    if node.op in ("DecodeJpeg", "DecodeAndCropJpeg", "DecodeImage", "ExtractJpegShape"):
+        return partial(_image, tf.io.encode_jpeg)
+    if node.op == "DecodePng":
+        return partial(_image, tf.io.encode_png)
+    if node.op in ("ParseExample", "ParseExampleV2", "ParseSingleExample"):
+        features = [
+            (*feature, _feature_payload(node, feature[0], side, words))
+            for feature in _features(node)
+        ]
+        return partial(_example, features)
+    if node.op == "StringToNumber":
+        return lambda rng, _: str(
+            rng.integers(0, 3) if node.attr("out_type").is_integer else round(rng.normal(), 3)
+        ).encode()
+    if node.op == "DecodeCSV":
+        kinds, comma = node.attr("OUT_TYPE"), node.attr("field_delim").encode()
+        return lambda rng, _: comma.join(
+            b"x" if k == STRING else b"%d" % rng.integers(0, 4) for k in kinds
+        )
+    if node.op == "DecodeRaw":
+        return lambda rng, size: (
+            rng.uniform(0, 100, size).astype(node.attr("out_type").numpy).tobytes()
+        )
+    return None
+
+
+def _text(words: Sequence[bytes], rng: Generator, size: int) -> bytes:
+    count = 1 if rng.random() < 0.6 else int(rng.integers(2, 6))
+    return b" ".join(words[i] for i in rng.integers(0, len(words), count))
+
+
+def _vocabulary(side: Side) -> list[bytes]:
+    """Words that the model's own tables know, so that look-ups do not all miss."""
+    words: list[bytes] = []
+    if any(op.startswith("LookupTableFind") for op in side.op_types):
+        for name, path in side.model.files.items():
+            if name.startswith("assets/"):
+                with path.open("rb") as file:
+                    words += [w for w in file.read(4096).split(b"\n")[:50] if w and b"\0" not in w]
+        for graph in side.model.module.graphs:
+            for node in graph.nodes("Const"):
+                listed = node.tensor.string_val
+                words += listed[:50] if len(listed) > 1 and not node.name.startswith("save") else []
+    return [*words[:_MOST_WORDS], *_WORDS]
+
+
+def _wav(samples: int, channels: int, rng: Generator, size: int) -> bytes:
+    time = np.arange(samples or 16000)[:, None] / 16000
+    tones = sum(
+        np.sin(2 * np.pi * rng.uniform(80, 4000) * time * (1 + time * rng.random()))
+        for _ in range(4)
+    )
+    signal = tones * rng.uniform(0.02, 0.2) + rng.normal(0, 0.02, (len(time), channels))
+    with io.BytesIO() as buffer:
+        with wave.open(buffer, "wb") as file:
+            file.setparams((channels, 2, 16000, 0, "NONE", ""))
+            file.writeframes((signal.clip(-1, 1) * 32767).astype("<i2").tobytes())
+        return buffer.getvalue()
+
+
+def _image(encode: Any, rng: Generator, size: int) -> bytes:
+    # Blocks of colour, since noise alone averages out to the same grey in every probe.
+    blocks = np.kron(rng.uniform(0, 255, (4, 4, 3)), np.ones((size // 4 + 1, size // 4 + 1, 1)))
+    pixels = blocks[:size, :size] + rng.normal(0, 20, (size, size, 3))
+    return bytes(encode(pixels.clip(0, 255).astype(np.uint8)).numpy())
+
+
+Feature = tuple[tuple[bytes, int], DType, int | None]
+"""Its key and the port that yields its values, its dtype, and its length if that is fixed."""
+
+
+def _features(node: Node) -> list[Feature]:
+    def constants(values: Sequence[Value]) -> list[bytes]:
+        found = [traversal.constant_of(value) for value in values]
+        return [key for constant in found if constant for key in constant.array.reshape(-1)]
+
+    sparse_types, ragged = node.attr("sparse_types"), []
+    sparse_count, dense_count = len(sparse_types), len(node.attr("Tdense"))
+    if node.op == "ParseSingleExample":
+        sparse, dense = ([k.encode() for k in node.attr(a)] for a in ("sparse_keys", "dense_keys"))
+    elif node.op == "ParseExample":
+        keys = constants(node.inputs[2 : 2 + sparse_count + dense_count])
+        sparse, dense = keys[:sparse_count], keys[sparse_count:]
+    else:
+        sparse, dense, ragged = (constants([value]) for value in node.inputs[2:5])
+    shapes = node.attr("dense_shapes")
+    lengths = [int(np.prod([1 if n is None else n for n in shape or ()])) for shape in shapes]
+    groups = [
+        (sparse, sparse_count, sparse_types, [None] * sparse_count),
+        (dense, 3 * sparse_count, node.attr("Tdense"), lengths),
+        (
+            ragged,
+            3 * sparse_count + dense_count,
+            node.attr("ragged_value_types", []),
+            [None] * len(ragged),
+        ),
+    ]
+    return [
+        ((key, first + index), dtype, length)
+        for keys, first, dtypes, sizes in groups
+        for index, (key, dtype, length) in enumerate(zip(keys, dtypes, sizes, strict=False))
+    ]
+
+
+def _feature_payload(
+    parser: Node, place: tuple[bytes, int], side: Side, words: Sequence[bytes]
+) -> Payload:
+    value = Value(parser, place[1])
+    for node in _readers(value, side) if value.dtype == STRING else ():
+        if node.op.startswith("Decode") and (payload := _for_reader(node, side, words)):
+            return payload
+    return lambda rng, _: words[rng.integers(len(words))]
+
+
+def _example(features: Sequence[tuple[Any, ...]], rng: Generator, size: int) -> bytes:
+    example = tf.train.Example()
+    for (key, _), dtype, length, payload in features:
+        feature, count = example.features.feature[key.decode(errors="replace")], length or 1
+        if dtype == STRING:
+            feature.bytes_list.value.extend(payload(rng, size) for _ in range(count))
+        elif dtype == INT64:
+            feature.int64_list.value.extend(rng.integers(0, 2, count).tolist())
+        else:
+            feature.float_list.value.extend(rng.normal(0, rng.choice([1, 1, 10]), count).tolist())
+    return example.SerializeToString(deterministic=True)

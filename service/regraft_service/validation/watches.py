@@ -1,0 +1,288 @@
+"""The tensors that are compared: the outputs, the scores ahead of them, and inner witnesses."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+
+from regraft.report import TensorCheck
+from regraft_service.formats import likely
+from regraft_service.ir import traversal
+from regraft_service.ir.dtypes import DType
+from regraft_service.ir.graph import Node, Value
+from regraft_service.ir.tensors import Array
+from regraft_service.validation.difference import (
+    Difference,
+    difference,
+    magnitude,
+    numbers,
+    rounding,
+)
+from regraft_service.validation.matching import COPIES, Match
+from regraft_service.validation.sides import Side
+
+SHIFT_BLIND = frozenset({"Softmax", "LogSoftmax"})
+_PICKERS = frozenset({"ArgMax", "ArgMin"})
+_SQUASHERS = SHIFT_BLIND | _PICKERS | {"Sigmoid", "Tanh", "Softsign"}
+_RESHAPERS = frozenset(
+    {"Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "StopGradient", "Cast"}
+)
+_GATES = _SQUASHERS | frozenset(
+    """Select SelectV2 Where Greater GreaterEqual Less LessEqual Equal NotEqual Round Floor Ceil Sign
+    Cast TopKV2 Max Min Maximum Minimum ClipByValue GatherV2 StridedSlice""".split()
+)
+_MOST_WITNESSES, _LANDMARKS = 96, 16
+_MASKED_LOGIT = -1e4
+_KEPT_VALUES = 4096
+
+
+class Role(Enum):
+    OUTPUT = auto()
+    AHEAD = auto()
+    """The scores that a softmax, sigmoid or argmax turns into an output."""
+    WITNESS = auto()
+    """Where a rewritten part hands over to an unchanged one."""
+    LANDMARK = auto()
+    """Only for the plot of error along the depth."""
+
+
+@dataclass(eq=False)
+class Watch:
+    """One pair of tensors, and what the probes have shown of it."""
+
+    name: str
+    role: Role
+    before: Value
+    after: Value
+    tolerance: float
+    output: str = ""
+    shift_axis: int | None = None
+    """The axis along which adding a constant changes nothing downstream."""
+    differences: dict[int, Difference] = field(default_factory=dict)
+    """By probe."""
+    relative: list[float] = field(default_factory=list)
+    cosines: list[float] = field(default_factory=list)
+    agreements: list[float] = field(default_factory=list)
+    has_values: bool = False
+    is_empty: bool = True
+    varies: bool = False
+    _first: Array | None = None
+
+    def measure(self, want: Array, got: Array) -> Difference:
+        if (
+            self.shift_axis is None
+            or want.shape != got.shape
+            or not want.size
+            or not -want.ndim <= self.shift_axis < want.ndim
+        ):
+            return difference(want, got)
+        a, b = self._centred(want), self._centred(got)
+        found, scale = (
+            difference(a, b),
+            max(magnitude(a), magnitude(np.maximum(numbers(want), _MASKED_LOGIT))),
+        )
+        return (
+            found
+            if found.mismatch or not scale
+            else Difference(found.absolute / scale, found.absolute, scale)
+        )
+
+    def _centred(self, logits: Array) -> Array:
+        values = numbers(logits)
+        with np.errstate(invalid="ignore"):
+            return np.maximum(values - values.max(self.shift_axis, keepdims=True), _MASKED_LOGIT)
+
+    def record(self, probe: int, want: Array, got: Array) -> Difference:
+        found = self.differences[probe] = self.measure(want, got)
+        self._note_life(want, found.scale)
+        if self.role in (Role.OUTPUT, Role.AHEAD) and want.dtype != object and want.size:
+            self._note_closeness(want, got, found)
+        return found
+
+    def _note_life(self, array: Array, scale: float) -> None:
+        self.is_empty &= not array.size
+        if self.varies or not array.size:
+            return
+        kept = (
+            array.reshape(-1)[:: max(array.size // _KEPT_VALUES, 1) | 1]
+            if self.role is not Role.OUTPUT
+            else array.reshape(-1)
+        )
+        if array.dtype != object and not np.isfinite(numbers(kept)).any():
+            return
+        self.has_values = True
+        if self._first is None:
+            self._first = kept.copy()
+            return
+        a, b = self._first[: kept.size], kept[: self._first.size]
+        if array.dtype == object or not self.tolerance:
+            self.varies = kept.size != self._first.size or not np.array_equal(a, b)
+        else:
+            with np.errstate(invalid="ignore", over="ignore"):
+                moved = np.abs(numbers(a) - numbers(b))
+            floor = 10 * min(self.tolerance, 0.01) * max(scale, magnitude(a))
+            self.varies = bool((moved[np.isfinite(moved)] > floor).any())
+
+    def _note_closeness(self, want: Array, got: Array, found: Difference) -> None:
+        if found.mismatch or not found.absolute:
+            self.relative.append(math.inf if found.mismatch else 0.0)
+            return
+        a, b = (
+            numbers(x).astype(complex if want.dtype.kind == "c" else float) for x in (want, got)
+        )
+        if self.shift_axis is not None and -a.ndim <= self.shift_axis < a.ndim:
+            a, b = (np.maximum(x, _MASKED_LOGIT) for x in (a, b))
+            b = b + (a - b).mean(self.shift_axis, keepdims=True)
+        a, b = (np.nan_to_num(x, posinf=0, neginf=0) / (found.scale or 1) for x in (a, b))
+        norm, other = np.linalg.norm(a), np.linalg.norm(b)
+        self.relative.append(float(np.linalg.norm(a - b) / norm) if norm else math.inf)
+        self.cosines.append(float(np.vdot(a, b).real / (norm * other)) if norm and other else 0.0)
+        if want.dtype.kind in "iub":
+            self.agreements.append(float((a == b).mean()))
+        elif a.ndim >= 2 and a.shape[-1] > 1:
+            self.agreements.append(float((a.argmax(-1) == b.argmax(-1)).mean()))
+
+    @property
+    def worst(self) -> tuple[int, Difference]:
+        return max(
+            self.differences.items(), key=lambda item: item[1].error, default=(0, Difference())
+        )
+
+    @property
+    def differs(self) -> bool:
+        return self.worst[1].error > self.tolerance
+
+    @property
+    def relative_l2(self) -> float:
+        """Pooled, with each probe weighing the same."""
+        return (
+            math.sqrt(sum(r * r for r in self.relative) / len(self.relative))
+            if self.relative
+            else self.worst[1].error
+        )
+
+    def check(self) -> TensorCheck:
+        worst = self.worst[1]
+        absolute = max((d.absolute for d in self.differences.values()), default=0.0)
+        check = TensorCheck(
+            self.name, "", worst.error, absolute, self.tolerance, not self.differs, worst.mismatch
+        )
+        if self.differs and self.cosines:
+            check.relative_l2, check.cosine = self.relative_l2, min(self.cosines)
+            check.top1_agreement = float(np.mean(self.agreements)) if self.agreements else None
+        return check
+
+
+class Tolerances:
+    """A tensor's rounding is that of the coarsest format between the rewrite and it."""
+
+    def __init__(self, match: Match, override: float | None) -> None:
+        self._override = override
+        rewritten = [node for node in match.rewritten if node in match.after.members]
+        affected = [match.old.get(node) for node in traversal.downstream(rewritten, controls=False)]
+        before = [n for n in (*affected, *match.replaced) if n is not None and n.op != "Const"]
+        dtypes = {dtype for node in before for dtype in (node.output_types or ())[:1] if dtype}
+        self._floor = max(map(rounding, dtypes), default=0.0)
+
+    def of(self, dtype: DType | None) -> float:
+        if dtype is None or not rounding(dtype):
+            return 0.0
+        return max(rounding(dtype), self._floor) if self._override is None else self._override
+
+
+def output_watches(before: Side, after: Side, tolerances: Tolerances) -> list[Watch]:
+    return [
+        Watch(key, Role.OUTPUT, value, after.outputs[key], tolerances.of(value.dtype), key)
+        for key, value in before.outputs.items()
+    ]
+
+
+def inner_watches(match: Match, tolerances: Tolerances) -> list[Watch]:
+    """`match` is of flat sides."""
+    watches = [w for key in match.before.outputs if (w := _ahead(key, match, tolerances))]
+    after = match.after
+    touched = touched_nodes(match)
+
+    def watch(node: Node, role: Role) -> list[Watch]:
+        pairs = [(match.counterpart(v), v) for v in likely.data_outputs(node) if v.uses]
+        return [
+            Watch(after.origin(node), role, a, b, tolerances.of(b.dtype))
+            for a, b in pairs
+            if a is not None and a.node not in match.before.unfetchable
+        ]
+
+    def hands_over(node: Node) -> list[Node]:
+        return [u for u in node.users if u in after.members and u not in touched]
+
+    seen = [
+        n for n in after.order if n in touched and n.op != "Const" and n not in after.unfetchable
+    ]
+    frontier = [
+        node for node in seen if hands_over(node) or any(u.op in _GATES for u in node.users)
+    ]
+    gated = [node for node in frontier if any(user.op in _GATES for user in node.users)]
+    chosen = dict.fromkeys(
+        [*_spread(gated, _MOST_WITNESSES // 2), *_spread(frontier, _MOST_WITNESSES // 2)]
+    )
+    watches += [w for node in chosen for w in watch(node, Role.WITNESS)]
+    affected = traversal.downstream(seen, controls=False)
+    rest = [
+        n for n in after.order if n in affected and n not in touched and n not in after.unfetchable
+    ]
+    return watches + [w for node in _spread(rest, _LANDMARKS) for w in watch(node, Role.LANDMARK)]
+
+
+def touched_nodes(match: Match) -> set[Node]:
+    """The rewritten nodes of the main graph, and those where a rewrite in a loop or branch comes out."""
+    after = match.after
+    bodies = {node.graph for node in match.rewritten}
+    touched = {node for node in match.rewritten if node in after.members}
+    if after.functions:
+        touched |= {
+            n for n in after.members if not bodies.isdisjoint(traversal.called_functions([n]))
+        }
+    stack = [node for node in touched if node in after.unfetchable or node.op in COPIES]
+    while stack:
+        node = stack.pop()
+        for user in node.users if node in after.unfetchable or node not in match.old else ():
+            if user not in touched and user in after.members:
+                touched.add(user)
+                stack.append(user)
+    return touched
+
+
+def _spread(nodes: list[Node], most: int) -> list[Node]:
+    """At most `most`, evenly spaced, the last among them."""
+    return nodes[::-1][:: max(math.ceil(len(nodes) / most), 1)]
+
+
+def _ahead(key: str, match: Match, tolerances: Tolerances) -> Watch | None:
+    a, squashers, axis = _peel(match.before.outputs[key], match.before)
+    b, theirs, _ = _peel(match.after.outputs[key], match.after)
+    if not squashers or a.dtype is None or not a.dtype.is_floating:
+        return None
+    # An argmax picks the same whether or not a softmax comes first.
+    if squashers != theirs and not (theirs and squashers[0] == theirs[0] in _PICKERS):
+        return None
+    if b.dtype is None or a.dtype.base != b.dtype.base:
+        return None
+    name = f"{match.before.origin(a.node)} (ahead of {key})"
+    return Watch(name, Role.AHEAD, a, b, tolerances.of(a.dtype), key, axis)
+
+
+def _peel(value: Value, side: Side) -> tuple[Value, list[str], int | None]:
+    """The tensor ahead of the last squashing ops, those ops, and the axis that they normalise."""
+    fed = set(side.inputs.values())
+    found: tuple[Value, list[str], int | None] = value, [], None
+    while value not in fed and value.node.op in _SQUASHERS | _RESHAPERS:
+        node = value.node
+        value = node.inputs[value.port if node.op == "IdentityN" else 0]
+        if node.op in _SQUASHERS:
+            axis = -1 if node.op in SHIFT_BLIND else None
+            if node.op in _PICKERS and (constant := traversal.constant_of(node.inputs[1])):
+                axis = int(constant.array.reshape(-1)[0])
+            found = value, [*found[1], node.op], axis
+    return found
