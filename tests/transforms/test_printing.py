@@ -51,3 +51,12 @@ def test_logging_everything_leaves_branches_loops_and_functions_working(capfd):
     stock.assert_close(np.float32([4, 6]), value)
     assert ";Split;seen:[0 2][4 6]" in lines
     assert count(after, "Print") > 10
+
+
+def test_a_logged_shape_stays_visible_to_the_import(capfd):
+    def build(x):
+        items = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=tf.constant(-1))
+        tf.raw_ops.TensorListLength(input_handle=items, name="y")
+
+    after = apply("insert_logging(op=Const, message=seen:)", graph_of(build))
+    assert printed(after, capfd) == (4, ["seen:[-1]"])

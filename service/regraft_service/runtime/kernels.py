@@ -8,7 +8,6 @@ from typing import Any
 
 from tensorflow.python.framework import kernels
 
-from regraft_service.ir.dtypes import DType
 from regraft_service.ir.graph import Node
 
 _ANY_DEVICE = "DEFAULT"
@@ -32,25 +31,25 @@ def missing_kernel(node: Node, device_type: str) -> str | None:
     """What the device has no kernel for, such as `Relu with T=int8`; None if it has one."""
     if node.op in node.graph.module.functions:
         return None
-    label = node.attr("_kernel", "")
-    offered = [
-        kernel
-        for kernel in _registry().get(node.op, ())
-        if kernel.device_type in (device_type, _ANY_DEVICE) and kernel.label == label
-    ]
-    if any(all(_meets(node, rule) for rule in kernel.constraint) for kernel in offered):
+    offered = _offered(node.op, device_type, node.attr("_kernel", ""))
+    if any(all(_meets(node, *rule) for rule in kernel.items()) for kernel in offered):
         return None
-    names = sorted({rule.name for kernel in offered for rule in kernel.constraint})
+    names = sorted({name for kernel in offered for name in kernel})
     values = ", ".join(f"{name}={node.attr(name)}" for name in names)
     return f"{node.op} with {values}" if values else node.op
 
 
-def _meets(node: Node, constraint: Any) -> bool:
-    value = node.attr(constraint.name)
-    allowed = constraint.allowed_values.list.type
-    # Anything but a dtype is left to a function's callers, so it cannot be judged here.
-    return all(
-        item in allowed
-        for item in (value if isinstance(value, list) else [value])
-        if isinstance(item, DType)
-    )
+@cache
+def _offered(op: str, device_type: str, label: str) -> list[dict[str, frozenset[int]]]:
+    """For each kernel, the dtypes that it allows each attr."""
+    return [
+        {rule.name: frozenset(rule.allowed_values.list.type) for rule in kernel.constraint}
+        for kernel in _registry().get(op, ())
+        if kernel.device_type in (device_type, _ANY_DEVICE) and kernel.label == label
+    ]
+
+
+def _meets(node: Node, name: str, allowed: frozenset[int]) -> bool:
+    raw = node.raw_attr(name)
+    # An attr that is left to a function's callers has no dtype here, and cannot be judged.
+    return raw is None or allowed.issuperset([raw.type] if raw.type else raw.list.type)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from regraft_service.ir import ops
+from regraft_service.ir.dtypes import INT32, INT64
 from regraft_service.ir.editor import Editor
-from regraft_service.ir.graph import Node, Value
+from regraft_service.ir.graph import RETURN, Node, Value
 from regraft_service.ir.journal import Promise
 from regraft_service.pipeline.registry import transform
 
@@ -64,7 +65,7 @@ def insert_logging(edit: Editor, args: InsertLogging) -> None:
         else:
             name = node.name + PRINT_SUFFIX
             printer = edit.add("Print", [read[0], *shown], near=node, name=name, **settings)
-            edit.reroute(read[0], printer.out, spare=[printer])
+            _make_needed(edit, printer)
             edit.count("nodes logged")
 
 
@@ -78,6 +79,18 @@ def _message(node: Node, args: InsertLogging) -> str:
     op = f";{node.op};" if args.show_op else ""
     name = f";{node.label}{PRINT_SUFFIX};" if args.show_name else ""
     return op + name + args.message
+
+
+def _make_needed(edit: Editor, printer: Node) -> None:
+    """Have the consumers of the tensor that the Print passes on wait for it."""
+    value = printer.inputs[0]
+    # An import must see the value of a shape or an axis, and cannot see through a Print.
+    may_be_shape = value.dtype in (INT32, INT64)
+    for user, slot in value.uses:
+        if may_be_shape and user.op != RETURN and user.op not in ops.V1_CONTROL_FLOW:
+            edit.add_control(user, printer)
+        elif user is not printer:
+            edit.set_input(user, slot, printer.out)
 
 
 def _can_move(edit: Editor, node: Node) -> bool:

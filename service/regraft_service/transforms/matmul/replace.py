@@ -93,7 +93,7 @@ class _Chooser:
     ) -> None:
         self.edit, self.args, self.context, self.products = edit, args, context, products
         self._forms: dict[Weight, list[Algorithm]] = {}
-        self._races: dict[timing.Problem, tuple[float, list[timing.Timing]]] = {}
+        self._races: dict[tuple[object, ...], tuple[float, list[timing.Timing]]] = {}
 
     def choose(self, node: Node) -> Algorithm | None:
         """The algorithm to use. If there is none, the reason has been reported."""
@@ -170,9 +170,10 @@ class _Chooser:
         """The candidate whose worst speed-up over the problems is the best, with that speed-up."""
         env, worst = self.context.env, [math.inf] * len(candidates)
         for problem in problems:
-            if problem not in self._races or len(self._races[problem][1]) != len(candidates):
-                self._races[problem] = timing.race(problem, candidates, env)
-            seconds, timings = self._races[problem]
+            key = (problem, *(candidate.name for candidate in candidates))
+            if key not in self._races:
+                self._races[key] = timing.race(problem, candidates, env)
+            seconds, timings = self._races[key]
             worst = [min(w, t.speed_up) for w, t in zip(worst, timings, strict=True)]
             figures = ", ".join(
                 f"{c.name} {t.seconds * 1e3:.3g} ms ({t.speed_up:.2f}x)"
