@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 from regraft_service.formats import graphdef
 from support import stock
 from support.engine import run_pipeline
+from support.graphs import all_nodes, count
 from support.random_graphs import random_graph
 
 STEPS = [
@@ -29,10 +30,20 @@ FAILED_ASSERT = "an Assert failed"
 
 def results(graph, case, config):
     """For each sample, the outputs under stock TensorFlow."""
+    if not (count(graph, "Assert") and graph.library.function):
+        return run(graph, case, case.samples, config)
+    # Lowering an If or While prunes it, and what it reads, which would decide if an Assert runs.
+    whole = tf.GraphDef.FromString(graph.SerializeToString())
+    for node in all_nodes(whole):
+        node.attr.pop("_lower_using_switch_merge", None)
+    return run(graph, case, case.samples[:-1], config) + run(whole, case, case.samples[-1:], config)
+
+
+def run(graph, case, samples, config):
     found, names = [], {node.name for node in graph.node}
     with tf.Graph().as_default(), tf.Session(config=config) as session:
         tf.import_graph_def(tf.GraphDef.FromString(graph.SerializeToString()), name="")
-        for sample in case.samples:
+        for sample in samples:
             feeds = {f"{name}:0": value for name, value in sample.items() if name in names}
             try:
                 found.append(session.run([stock.tensor_name(n) for n in case.outputs], feeds))
@@ -66,7 +77,8 @@ def test_exact_pipelines_keep_the_outputs_and_optimize_is_idempotent(seed):
     if pipeline.endswith("optimize"):
         _, (journal,) = run_pipeline("optimize", after, **ends)
         assert not journal.edits, f"after {pipeline}: {set(journal.touched.values())}"
-    if seed % 10 == 0:
+    # Grappler makes some originals with an IdentityN in a TF1 loop run forever, as for seed 3180.
+    if seed % 10 == 0 and not (count(case.graph, "IdentityN") and count(case.graph, "Enter")):
         # A graph can run with TensorFlow's optimizers off, and hang with them on.
         optimizing = tf.ConfigProto(operation_timeout_in_ms=60_000)
         assert_same(wanted[:2], results(after, case, optimizing)[:2], pipeline)

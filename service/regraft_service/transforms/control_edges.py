@@ -5,7 +5,12 @@ from __future__ import annotations
 from regraft_service.ir import ops, traversal
 from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import ARG, Graph, Node
-from regraft_service.transforms.cleanup.ordering import Ordering, acts, surely_before
+from regraft_service.transforms.cleanup.ordering import (
+    Ordering,
+    acts,
+    finishes_early,
+    surely_before,
+)
 
 _MOST_EDGES_MOVED = 64
 
@@ -54,6 +59,8 @@ def _only_relays(edit: Editor, node: Node) -> bool:
         return False
     # An edge from a Switch fires on both branches; one from a fed tensor's op would run that op.
     if any(v.node.op in ops.SWITCHES or v in edit.module.fed for v in node.inputs):
+        return False
+    if any(finishes_early(value.node) for value in node.inputs):
         return False
     # The executor takes these two for a loop's own edges when they lead to a Merge.
     borders = ops.ENTERS | ops.NEXT_ITERATIONS

@@ -99,3 +99,18 @@ def test_a_branch_that_holds_an_output_is_left_with_the_reason():
     model, (journal,) = run_pipeline("optimize", before, outputs=["y", "cond/in"])
     assert model.module.main.has("Switch")
     assert any("refers to its branch" in reason for reason in journal.skips)
+
+
+@both_forms
+def test_an_assert_that_only_the_dead_branch_needed_still_fires(v1):
+    def build(x):
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=x[0] > 0, data=[x])]):
+            checked = tf.sin(x)
+        tf.identity(tf.cond(tf.constant(False), lambda: checked * 2, lambda: tf.tanh(x)), "y")
+
+    before = graph_of(build, v1_control_flow=v1)
+    after = apply("optimize", before)
+    assert not BRANCHING & set(op_counts(after))
+    stock.assert_same_outputs(before, after, feeds={"x": np.ones(4)})
+    with pytest.raises(tf.errors.InvalidArgumentError, match="assertion failed"):
+        stock.run(after, feeds={"x": -np.ones(4)})

@@ -7,21 +7,23 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
-from regraft_service.ir import inlining, ops, tensors, traversal
+from regraft_service.ir import frames, inlining, ops, tensors, traversal
 from regraft_service.ir.dtypes import BOOL, INT32
 from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import RETURN, Graph, Node, Value
 from regraft_service.transforms.cleanup.calls import inline
-from regraft_service.transforms.cleanup.ordering import keep_waiting
+from regraft_service.transforms.cleanup.ordering import Ordering, keep_waiting
 
 _CARRIERS = frozenset({"Identity", "Enter", "Switch"})
 
 
 def remove_dead_branches(edit: Editor, excludes: Callable[[Node], bool] = lambda _: False) -> None:
     for graph in edit.module.graphs:
-        for node in graph.nodes(*ops.IFS, *ops.CASES):
-            if not excludes(node):
-                _take_branch(edit, node)
+        ordering = Ordering(graph)
+        sites = [node for node in graph.nodes(*ops.IFS, *ops.CASES) if not excludes(node)]
+        awaited = {n: ordering.slots_after_effects(n) for n in sites if scalar_behind(n.inputs[0])}
+        for node, slots in awaited.items():
+            _take_branch(edit, node, [slot - 1 for slot in slots if slot])
         _resolve_switches(edit, [n for n in graph.nodes("Switch", "RefSwitch") if not excludes(n)])
 
 
@@ -35,7 +37,7 @@ def scalar_behind(value: Value) -> Node | None:
     return node if is_scalar else None
 
 
-def _take_branch(edit: Editor, node: Node) -> None:
+def _take_branch(edit: Editor, node: Node, awaited: list[int]) -> None:
     selector = scalar_behind(node.inputs[0])
     if selector is None or edit.is_fed(node):
         return
@@ -49,7 +51,7 @@ def _take_branch(edit: Editor, node: Node) -> None:
     keep_waiting(edit, node, node.inputs[:1])
     edit.rewrite(node, op, node.inputs[1:], f=target, Tin=node.attr("Tin"), Tout=node.attr("Tout"))
     if inlining.why_not_inline(node) is None:
-        inline(edit, node)
+        inline(edit, node, awaited)
     edit.count("branches resolved")
 
 
@@ -73,10 +75,13 @@ def _resolve(edit: Editor, live_ports: Mapping[Node, int]) -> str | None:
     dead, survivors = _find_dead(live_ports)
     if reason := _obstacle(edit, live_ports, dead, survivors):
         return reason
+    awaited = _effects_before(edit, survivors, {*dead, *live_ports})
     for merge, slots in survivors.items():
         for control in [c for c in merge.controls if c in dead]:
             edit.remove_control(merge, control)
         _narrow(edit, merge, slots)
+        for node in awaited.get(merge, ()):
+            edit.add_control(merge, node)
     edit.remove(*dead)
     for switch, port in live_ports.items():
         if switch not in dead:
@@ -111,6 +116,38 @@ def _find_dead(live_ports: Mapping[Node, int]) -> tuple[dict[Node, None], dict[N
         dead[node] = None
         edges += [*node.uses, *((dependent, -1) for dependent in node.dependents)]
     return dead, {merge: slots for merge, slots in merges.items() if merge not in dead}
+
+
+def _effects_before(
+    edit: Editor, survivors: Mapping[Node, set[int]], going: set[Node]
+) -> dict[Node, list[Node]]:
+    """For each Merge, the nodes after an effect or a check that only its dead inputs make run."""
+    if not survivors:
+        return {}
+    graph = next(iter(survivors)).graph
+    ordering = Ordering(graph)
+    merges = [merge for merge in survivors if ordering.follows_effect(merge)]
+    guards, none = frames.guards(graph) if merges else {}, frozenset[frames.Guard]()
+    found: dict[Node, list[Node]] = {}
+    for merge in merges:
+        pending = [merge.inputs[slot].node for slot in sorted(survivors[merge])]
+        seen = set(pending)
+        for node in pending:
+            # An edge from a node that may be dead, or is in another loop, would stop the branch.
+            is_beside = (
+                node not in going
+                and node.op not in ops.SWITCHES
+                and guards.get(node, none) <= guards.get(merge, none)
+                and edit.frames.of(node) == edit.frames.of(merge)
+            )
+            if is_beside:
+                found.setdefault(merge, []).append(node)
+                continue
+            before = [v.node for v in node.inputs if v not in edit.module.fed] + [*node.controls]
+            fresh = [n for n in dict.fromkeys(before) if n not in seen]
+            seen.update(fresh)
+            pending += filter(ordering.follows_effect, fresh)
+    return found
 
 
 def _obstacle(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from regraft_service.ir import inlining, ops, tensors
+from regraft_service.ir import inlining, ops, tensors, traversal
 from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import Graph, Node
+from regraft_service.transforms.cleanup.ordering import Ordering, keep_waiting
 
 _MOST_NODES_ADDED = 5_000
 _MOST_BYTES_ADDED = 256 << 10
@@ -29,6 +30,8 @@ def inline_all(edit: Editor, trainable: bool) -> None:
         for call in graph.nodes_where(lambda op: op in ops.CALLS or op in module.functions):
             if body := inlining.callee(call):
                 sites.setdefault(body, []).append(call)
+    orderings = {graph: Ordering(graph) for graph in module.graphs}
+    awaited = {c: orderings[c.graph].slots_after_effects(c) for cs in sites.values() for c in cs}
     for body in _callees_first(sites):
         calls = [call for call in sites[body] if call.alive]
         for_all = _why_keep_function(body, calls, trainable)
@@ -36,11 +39,21 @@ def inline_all(edit: Editor, trainable: bool) -> None:
             if reason := for_all or _why_keep_call(edit, call, trainable):
                 edit.skip(call, reason)
             else:
-                inline(edit, call)
+                inline(edit, call, awaited[call])
                 edit.count("calls inlined")
 
 
-def inline(edit: Editor, call: Node) -> None:
+def inline(edit: Editor, call: Node, awaited: Collection[int]) -> None:
+    """`awaited` are the slots of the inputs that must be computed even if the body ignores them."""
+    body = inlining.callee(call)
+    assert body is not None
+    if awaited:
+        read = traversal.upstream(body.returns[port] for port in call.used_ports)
+        keep_waiting(edit, call, [call.inputs[s] for s in awaited if body.args[s] not in read])
+    for value in call.inputs:
+        # Made now, so that none of the body's own nodes is taken for the anchor that it waits for.
+        if value not in edit.module.fed:
+            edit.anchor(value)
     for node in inlining.inline_call(edit, call):
         # A run ignores the shapes recorded in a function, but an import enforces the main graph's.
         if node.graph.function is None:

@@ -37,6 +37,11 @@ def _op_acts(node: Node) -> bool:
     return node.op not in ALLOWED or node.op in _CHECKS or node.op in IN_PLACE or node.has_effects
 
 
+def finishes_early(node: Node) -> bool:
+    """Once TensorFlow has inlined it, waiting for the node no longer means waiting for a result."""
+    return bool(node.functions) and not node.is_pure
+
+
 def may_be_overwritten(value: Value) -> bool:
     """Whether the tensor may share its buffer with a TF1 variable, so that a copy has a purpose."""
     if not value.node.graph.has("Variable", "VariableV2", "TemporaryVariable"):
@@ -76,6 +81,13 @@ class Ordering:
         return before in self._after_read and (
             self.graph.function is not None or after in self._before_effect
         )
+
+    def follows_effect(self, node: Node) -> bool:
+        """Whether needing the node is what makes an effect or a check run."""
+        return node in self._after_effect
+
+    def slots_after_effects(self, node: Node) -> list[int]:
+        return [slot for slot, v in enumerate(node.inputs) if self.follows_effect(v.node)]
 
     @cached_property
     def _effects(self) -> list[Node]:
@@ -138,5 +150,7 @@ def keep_waiting(edit: Editor, node: Node, dropped: Iterable[Value]) -> None:
             continue
         if value.node.op == "Const":
             edit.inherit_controls(node, [value.node])
+        elif finishes_early(value.node):
+            edit.add_control(node, edit.add("Identity", [value], near=value.node))
         else:
             edit.add_control(node, edit.anchor(value))

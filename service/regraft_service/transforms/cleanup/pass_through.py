@@ -16,6 +16,7 @@ from regraft_service.transforms import control_edges
 from regraft_service.transforms.cleanup import training
 from regraft_service.transforms.cleanup.ordering import (
     Ordering,
+    finishes_early,
     keep_waiting,
     may_be_overwritten,
     overwritten_in_place,
@@ -132,6 +133,8 @@ def why_not_splice(edit: Editor, node: Node, source: Value) -> str | None:
     if node.dependents:
         if producer.op in ops.SWITCHES:
             return "it ties a branch to its Switch"
+        if finishes_early(producer):
+            return "others wait for it, and so for a result of a function"
         if source in edit.module.fed and producer.op not in ops.PLACEHOLDERS:
             return "others wait for it, and its input is fed"
     if producer.op in ops.ENTERS and any(n.op in ops.MERGES for n in traversal.successors(node)):
