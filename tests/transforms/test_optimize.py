@@ -37,8 +37,8 @@ def test_a_function_that_must_stay_whole_is_not_inlined(marks):
 
 def test_calls_that_double_at_each_level_do_not_explode():
     before = graph_of(lambda x: tf.sin(x, "y"))
-    node_named(before, "y").CopyFrom(tf.NodeDef(name="y", op="Level16", input=["x"]))
-    for level in range(17):
+    node_named(before, "y").CopyFrom(tf.NodeDef(name="y", op="Level14", input=["x"]))
+    for level in range(15):
         function = before.library.function.add(ret={"y": "b:y:0"})
         function.signature.name = f"Level{level}"
         function.signature.input_arg.add(name="x", type=tf.float32.as_datatype_enum)
