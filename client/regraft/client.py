@@ -70,6 +70,7 @@ class Client:
         expected: Any = None,
         rules: str | None = None,
         donors: Mapping[str, Any] | None = None,
+        files: Mapping[str, PathLike] | None = None,
         form: str = "auto",
         validate: bool = True,
         gradients: bool = False,
@@ -94,11 +95,11 @@ class Client:
         if not isinstance(pipeline, str) or not isinstance(rules or "", str):
             raise RegraftError(Reason.BAD_ARGUMENT, "the pipeline and the rules must be text.")
         upload = sources.Upload()
-        files = sources.gather(model, upload, checkpoint)
+        found = sources.gather(model, upload, checkpoint)
         job = pb.TransformJob(
-            model=upload.add_model("model", files, _tags(tags)),
+            model=upload.add_model("model", found, _tags(tags)),
             pipeline=pipeline.encode("utf-8", "replace").decode(),
-            scope=_scope(files, inputs, outputs, signature),
+            scope=_scope(found, inputs, outputs, signature),
             validation=samples.validation_message(
                 shapes,
                 ranges,
@@ -118,7 +119,7 @@ class Client:
                 name: upload.add_model(f"donor{index}", sources.gather(donor, upload))
                 for index, (name, donor) in enumerate((donors or {}).items())
             },
-            attachments=upload.add_attachments(pipeline),
+            attachments=upload.add_attachments(pipeline, files or {}),
             form=_FORMS[form],
             accept_references=True,
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -55,6 +56,15 @@ def atomic(target: Path) -> Iterator[Path]:
         remove(staged)
         if os.path.lexists(target):
             remove(retired)
+
+
+def remove_leftovers(target: Path) -> None:
+    """What a process that was killed while writing `target`, or its checkpoint, left beside it."""
+    names = os.listdir(target.parent) if target.parent.is_dir() else ()
+    shard = r"\.index|\.data-\d+-of-\d+|-\d+-of-\d+"
+    own = rf"\.({re.escape(target.name[:100])}|{re.escape(target.stem)}({shard}))\.\w+\.regraft-partial"
+    for name in (name for name in names if re.fullmatch(own, name)):
+        remove(target.parent / name)
 
 
 def write_text(target: Path, text: str) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import itertools
+import json
 import math
 import os
 import pickle
@@ -84,6 +85,14 @@ def parse_range(text: str) -> tuple[float, float]:
     except ValueError:
         raise _bad(f"'{text}' is not a range. Write it like 0,255.") from None
     return low, high
+
+
+def parse_value(text: str) -> Any:
+    """JSON if it is, such as `false`, `0.5` or `[1, 2]`; otherwise the text itself."""
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return text
 
 
 def _samples(given: Any) -> Iterator[dict[str, Any]]:

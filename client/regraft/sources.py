@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,13 +55,13 @@ class Upload:
             name=name, folder=folder, main=model.main, checkpoint=model.checkpoint, tags=chosen
         )
 
-    def add_attachments(self, pipeline: str, base: Path = Path()) -> dict[str, str]:
+    def add_attachments(self, pipeline: str, known: Mapping[str, Any]) -> dict[str, str]:
         """Send each file that an argument such as `min_max_log_file=ranges.txt` names."""
         attachments = {}
         for written in named_files(pipeline):
             attachments[written] = f"attachments/{len(attachments)}"
             self.names.append(attachments[written])
-            self.blobs.append(Blob(base / Path(written).expanduser()))
+            self.blobs.append(Blob(Path(known.get(written, written)).expanduser()))
         return attachments
 
     def scratch(self) -> Path:
@@ -194,7 +194,11 @@ def _prefix(checkpoint: Path) -> Path:
         latest = re.search(r'model_checkpoint_path:\s*"([^"]*)"', decode_text(listing.read_bytes()))
         # The list often has a path from the machine that trained the model.
         return checkpoint / re.split(r"[\\/]", latest[1])[-1] if latest else checkpoint
-    return Path(re.sub(rf"(\.meta|{_SHARD})$", "", str(checkpoint), count=1))
+    return Path(checkpoint_prefix(str(checkpoint).removesuffix(".meta")))
+
+
+def checkpoint_prefix(name: str) -> str:
+    return re.sub(f"{_SHARD}$", "", name, count=1)
 
 
 def _add_checkpoint(model: ModelFiles, prefix: Path, graph: Path | None = None) -> bool:

@@ -1,6 +1,5 @@
 """The options that several commands share, and what their text means."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -216,10 +215,7 @@ def pairs(texts: Optional[list[str]]) -> dict[str, str]:
 def _value(text: str) -> Any:
     if re.search(r"\.(npy|npz|tfrecords?)(\.gz)?$", text, re.IGNORECASE):
         return Path(text)
-    try:
-        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
-    except ValueError:
-        return text
+    return samples.parse_value(text)
 
 
 def read_text(path: Path) -> str:

@@ -44,21 +44,23 @@ def expand_body(
     """
     graph = site.graph
     bound = {arg.out: value for arg, value in zip(body.args, inputs, strict=True)}
+    # Anchors are chosen first, or one of the body's own copies could be taken for one.
+    waits = list(site.controls)
+    if graph.has(*ops.V1_CONTROL_FLOW):
+        # The body must stay in the call's loop, and be dead whenever the call would have been.
+        waits += [edit.anchor(value) for value in site.inputs if value not in edit.module.fed]
+    anchors = {arg: edit.anchor(bound[arg.out]) for arg in body.args if arg.dependents}
     needed = traversal.upstream(traversal.roots_of(body))
     copies = edit.copy([n for n in body if n in needed], graph, prefix, bound)
     results = [
         bound.get(v) or Value(copies[v.node], v.port) for v in (r.inputs[0] for r in body.returns)
     ]
-    waits = list(site.controls)
-    if graph.has(*ops.V1_CONTROL_FLOW):
-        # The body must stay in the call's loop, and be dead whenever the call would have been.
-        waits += [edit.anchor(value) for value in site.inputs if value not in edit.module.fed]
     for node, copy in copies.items():
         if site.device and not copy.device:
             edit.set_device(copy, site.device)
         for control in node.controls:
-            if control.out in bound:
-                edit.add_control(copy, edit.anchor(bound[control.out]))
+            if control in anchors:
+                edit.add_control(copy, anchors[control])
     if waits:
         gate = edit.add("NoOp", near=graph, name=f"{prefix}start")
         for wait in waits:

@@ -138,6 +138,9 @@ class Export:
         if node.op in ops.RANDOM:
             if not (node.attr("seed") or node.attr("seed2")):
                 proto.attr["seed"].i, proto.attr["seed2"].i = 1, options.seeds.get(node.label, 1)
+        elif node.op in ops.WHILES and options.mark_functions:
+            # The While kernel hides its body from a trace; lowered, as TF2 has it, it does not.
+            proto.attr["_lower_using_switch_merge"].b = True
         elif node.op in CHECKPOINT_READERS and options.checkpoint:
             path = siblings.add(name=f"{SCOPE}/path_{len(siblings)}", op="Const")
             path.attr["dtype"].type = path.attr["value"].tensor.dtype = STRING
@@ -177,7 +180,7 @@ class Export:
                 self.marks[functions.add_mark(proto, f"{SCOPE}_ran_{len(self.marks)}")] = body
 
 
-_PATCHED = ops.RANDOM | CHECKPOINT_READERS | set(ASSET_READERS)
+_PATCHED = ops.RANDOM | ops.WHILES | CHECKPOINT_READERS | set(ASSET_READERS)
 
 
 def _make_placeholder(proto: Any, dtype: DType, shape: Shape) -> None:

@@ -1,0 +1,1 @@
+"""regraft inside other platforms. Each module needs the extra of the same name."""

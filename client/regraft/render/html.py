@@ -1,0 +1,112 @@
+"""Self-contained pages: no script, nothing fetched, and every name escaped by the template."""
+
+from __future__ import annotations
+
+import functools
+import html
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from regraft.render import phrases
+from regraft.report import DrawnNode, Report
+
+_BOX_WIDTH, _BOX_HEIGHT, _COLUMN, _ROW = 132, 36, 144, 60
+_PLOT_WIDTH, _PLOT_HEIGHT, _PLOT_LEFT, _PLOT_TOP = 820, 200, 56, 14
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("regraft.render"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.globals.update(phrases=phrases, picture=_picture, tail=_tail)
+    environment.filters["n"] = "{:,}".format
+    return environment
+
+
+def report_page(report: Report) -> str:
+    return _templates().get_template("report.html").render(report=report, plot=_plot(report))
+
+
+def index_page(summary: Any) -> str:
+    return _templates().get_template("index.html").render(summary=summary)
+
+
+def framed(page: str) -> str:
+    """For a notebook, whose own styles and the page's must not meet."""
+    return f'<iframe sandbox srcdoc="{html.escape(page)}" style="width:100%;height:560px;border:0"></iframe>'
+
+
+def _tail(text: str, most: int) -> str:
+    return text if len(text) <= most else f"\u2026{text[1 - most :]}"
+
+
+@dataclass
+class _Picture:
+    width: float
+    height: float
+    boxes: list[tuple[DrawnNode, float, float]]
+    edges: list[str]
+    box_width: int = _BOX_WIDTH
+    box_height: int = _BOX_HEIGHT
+
+
+def _picture(nodes: Sequence[DrawnNode]) -> _Picture:
+    boxes = [(node, 2 + node.x * _COLUMN, 2 + node.y * _ROW) for node in nodes]
+    edges = []
+    for node, x, y in boxes:
+        for _, from_x, from_y in (boxes[index] for index in node.inputs):
+            start, middle = from_y + _BOX_HEIGHT, _BOX_WIDTH / 2
+            # An edge that skips a row bows out, so as not to hide behind the box in that row.
+            bow = _COLUMN * 0.7 if from_x == x and y - from_y > _ROW * 1.5 else 0
+            edges.append(
+                f"M{from_x + middle:g},{start:g} C{from_x + middle + bow:g},{(start + y) / 2:g} "
+                f"{x + middle + bow:g},{(start + y) / 2:g} {x + middle:g},{y:g}"
+            )
+    width = max((x for _, x, _ in boxes), default=0) + _COLUMN
+    return _Picture(width, max((y for _, _, y in boxes), default=0) + _BOX_HEIGHT + 2, boxes, edges)
+
+
+def _plot(report: Report) -> dict[str, Any] | None:
+    """Error against depth, on a logarithmic axis with a row at the bottom for exactly zero."""
+    points = report.depth_profile
+    if not points:
+        return None
+    tolerance = (
+        report.divergence.tolerance
+        if report.divergence
+        else max((c.tolerance for c in report.checks), default=0)
+    )
+    sizes = [math.log10(e) for e in (*(p.error for p in points), tolerance) if 0 < e < math.inf]
+    low, high = math.floor(min([*sizes, -7])), math.ceil(max([*sizes, -1]))
+    deepest = max(point.depth for point in points) or 1
+
+    def x_of(depth: float) -> float:
+        return round(_PLOT_LEFT + 8 + (_PLOT_WIDTH - 16) * depth / deepest, 1)
+
+    def y_of(error: float) -> float:
+        power = low - 1 if not error else min(math.log10(error), high)
+        return round(_PLOT_TOP + _PLOT_HEIGHT * (high - power) / (high - low + 1), 1)
+
+    found = report.divergence
+    blamed = "@".join(filter(None, (found.node, found.function))) if found else None
+    powers = range(high, low - 1, -max((high - low) // 6, 1))
+    return {
+        "left": _PLOT_LEFT,
+        "right": _PLOT_LEFT + _PLOT_WIDTH,
+        "bottom": _PLOT_TOP + _PLOT_HEIGHT,
+        "rows": [*((f"1e{power}", y_of(10.0**power)) for power in powers), ("0", y_of(0))],
+        "columns": [(depth, x_of(depth)) for depth in range(0, deepest + 1, max(deepest // 8, 1))],
+        "tolerance": y_of(tolerance) if tolerance else None,
+        "dots": [
+            (p, x_of(p.depth), y_of(p.error), p.node == blamed, p.error > tolerance) for p in points
+        ],
+    }

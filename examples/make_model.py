@@ -1,0 +1,31 @@
+"""Builds a small convolutional network, frozen the way TensorFlow 2 freezes it: make_model.py OUT.pb"""
+
+import os
+import sys
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+keras.utils.set_random_seed(0)
+rng = np.random.default_rng(0)
+model = keras.Sequential([keras.Input((32, 32, 3))], name="net")
+for block, width in enumerate((16, 32, 64), 1):
+    norm = keras.layers.BatchNormalization(name=f"norm{block}")
+    model.add(keras.layers.Conv2D(width, 3, 2, "same", name=f"conv{block}"))
+    model.add(norm)
+    model.add(keras.layers.ReLU(name=f"act{block}"))
+    norm.set_weights(rng.uniform(0.5, 1.5, (4, width)))
+model.add(keras.layers.GlobalAveragePooling2D(name="pool"))
+model.add(keras.layers.Dense(10, "softmax", name="classes"))
+
+function = tf.function(model).get_concrete_function(tf.TensorSpec([None, 32, 32, 3], name="image"))
+out = Path(sys.argv[1])
+out.parent.mkdir(parents=True, exist_ok=True)
+out.write_bytes(
+    convert_variables_to_constants_v2(function).graph.as_graph_def().SerializeToString()
+)

@@ -1,0 +1,33 @@
+groups:
+  - name: regraft
+    rules:
+      - alert: RegraftDown
+        expr: sum(regraft_ready) == 0 or absent(regraft_ready)
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: No regraft replica is ready. }
+      - alert: RegraftFailing
+        expr: >-
+          sum(rate(regraft_requests_total{code="INTERNAL"}[10m]))
+          / sum(rate(regraft_requests_total[10m])) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: Over 5% of requests end in an internal error. }
+      - alert: RegraftQueueSlow
+        expr: histogram_quantile(0.9, sum by (le) (rate(regraft_queue_wait_seconds_bucket[10m]))) > 60
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: Jobs wait over a minute for a worker. Add replicas. }
+      - alert: RegraftWorkersKilled
+        expr: sum(increase(regraft_worker_deaths_total{cause="killed"}[15m])) > 3
+        labels: { severity: warning }
+        annotations: { summary: Workers are being killed. Check the memory limit. }
+      - alert: RegraftUnconfined
+        expr: count(regraft_workers_confined == 0 and regraft_ready == 1) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: A replica runs graphs without Landlock. }
+      - alert: RegraftGpuOutOfMemory
+        expr: sum(increase(regraft_gpu_fallbacks_total[1h])) > 5
+        labels: { severity: info }
+        annotations: { summary: Jobs run out of GPU memory and fall back to the CPU. }

@@ -1,0 +1,13 @@
+# Pods are scraped by their prometheus.io annotations. This adds the alert rules, for Prometheus to
+# mount, and the dashboard, under the label that Grafana's sidecar looks for.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+configMapGenerator:
+  - name: regraft-alerts
+    files: [alerts.yaml]
+    options: { disableNameSuffixHash: true }
+  - name: regraft-dashboard
+    files: [dashboard.json]
+    options:
+      disableNameSuffixHash: true
+      labels: { grafana_dashboard: "1" }

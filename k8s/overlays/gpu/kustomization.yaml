@@ -1,0 +1,10 @@
+# One GPU a replica, behind bearer tokens.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: regraft
+resources:
+  - ../../base
+components:
+  - ../../components/gpu
+images:
+  - { name: regraft, newName: registry.example.com/regraft, newTag: 0.1.0-gpu }

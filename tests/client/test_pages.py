@@ -1,0 +1,58 @@
+"""The HTML report, in a real browser."""
+
+import pytest
+import tensorflow.compat.v1 as tf
+from playwright.sync_api import sync_playwright
+
+from support.graphs import graph_of, weights
+from support.servers import tool
+
+MARKUP = "<img src=x onerror=document.title='owned'><script>document.title='owned'</script>"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def page():
+    chromium = tool("chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield browser.new_page()
+        browser.close()
+
+
+@pytest.fixture(scope="module")
+def result(client):
+    def build(x):
+        for depth in range(300):
+            x = (
+                tf.tanh(x, name="squash")
+                if depth == 150
+                else tf.identity(x + weights(4, seed=depth) / 9)
+            )
+
+    return client.transform(graph_of(build), "optimize hazard_wrong_tanh", check=False)
+
+
+def test_the_page_shows_the_verdict_the_plot_and_the_blamed_node(page, result, tmp_path):
+    result.report.save(path := tmp_path / "report.html")
+    fetched = []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto(path.as_uri())
+    assert page.inner_text("#verdict") == "diverged" and "'squash'" in page.inner_text("#blame")
+    assert page.locator("#steps tr").count() == 3
+    assert 20 < page.locator("#depth circle").count() <= 400
+    assert (
+        page.locator("rect.blamed").count() == 2 and page.locator("rect.blamed").first.is_visible()
+    )
+    assert fetched == [path.as_uri()]
+
+
+def test_a_name_that_looks_like_markup_stays_text(page, result):
+    report = result.report
+    report.model = report.divergence.node = report.steps[0].text = report.checks[0].name = MARKUP
+    report.neighbourhoods[0].after[0].name = report.depth_profile[0].node = MARKUP
+    page.set_content(report.to_html())
+    assert MARKUP in page.inner_text("#blame") and page.locator("img, script").count() == 0
+    page.set_content(result._repr_html_())
+    assert MARKUP in page.frame_locator("iframe").locator("#blame").inner_text()
+    assert page.title() != "owned"
