@@ -10,6 +10,7 @@ from regraft_service.ir.graph import Node, Value
 from regraft_service.runtime.environment import CannotRun
 from regraft_service.validation import tracing
 from regraft_service.validation.difference import difference
+from regraft_service.validation.findings import Finding
 from regraft_service.validation.hints import Sample
 from regraft_service.validation.matching import COPIES, Match
 from regraft_service.validation.sides import Scratch, Side
@@ -23,6 +24,17 @@ class Culprit:
     op: str
     related: tuple[str, ...] = ()
     """The rewritten nodes just ahead of it, for finding the rule if it has none of its own."""
+
+
+def name_culprit(finding: Finding, culprit: Culprit) -> None:
+    assert finding.divergence is not None
+    node, _, function = culprit.label.partition("@")
+    finding.divergence.node, finding.divergence.function, finding.divergence.op = (
+        node,
+        function,
+        culprit.op,
+    )
+    finding.suspects = (culprit.label, *culprit.related)
 
 
 def find(
@@ -104,7 +116,7 @@ def _look_inside(
     renames: Mapping[str, str],
     depth: int,
 ) -> Culprit | None:
-    """Lay a branch, or a loop's first iteration, open in copies of both models, and search there."""
+    """Open a branch, or a loop's first iteration, in copies of both models, and search there."""
     if node not in match.old:
         return None
     for choice in range(max(len(node.functions), 1)):

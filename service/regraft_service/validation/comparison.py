@@ -12,19 +12,26 @@ from regraft_service.ir.graph import Node, Value
 from regraft_service.ir.journal import Promise
 from regraft_service.ir.tensors import Array
 from regraft_service.runtime.environment import CannotRun, NotAllowed, TimedOut
-from regraft_service.validation import blame, coverage, hidden, interfaces, tracing, values, watches
+from regraft_service.validation import (
+    blame,
+    coverage,
+    effects,
+    hidden,
+    interfaces,
+    noise,
+    selecting,
+    tracing,
+    watches,
+)
 from regraft_service.validation.findings import Finding, Will, no_will
-from regraft_service.validation.hints import DEFAULT_BUDGET, Hints, Sample
+from regraft_service.validation.hints import DEFAULT_BUDGET, Hints, Sample, replayable
 from regraft_service.validation.matching import Match
 from regraft_service.validation.probes import Prober, shape_text
 from regraft_service.validation.sides import Side
 from regraft_service.validation.watches import Role, Watch
 
 _MOST_PROBES = 24
-_NOISE_MARGIN = 4
-"""An error is rounding's if rounding the inputs alone moves the original by a quarter of it."""
 _MOST_POINTS = 400
-_LARGEST_SAMPLE = 32 << 20
 _CPU_ONLY_LIMITS = ("NHWC", "NDHWC", "on the CPU", "on CPU", "device type CPU")
 
 
@@ -65,6 +72,8 @@ class Comparison:
 
     def run(self) -> Finding:
         before, after = self.before, self.after
+        if self.terms.promise is Promise.CHANGES and (key := interfaces.quantized(before, after)):
+            return Finding(Verdict.CHANGED, f"input '{key}' now takes eight bits, as was asked.")
         if problem := interfaces.mismatch(before, after, self.terms.may_narrow):
             return Finding(Verdict.INVALID, f"{problem}.")
         self.will(Verdict.UNVERIFIED, "TensorFlow crashed while running the original.")
@@ -94,7 +103,7 @@ class Comparison:
         return node in self.match.after.members or node.graph in self.match.after.functions
 
     def _set_aside_what_cannot_run(self) -> None:
-        """Put, in the place of an output behind an op that cannot run, the tensors ahead of that op."""
+        """Where an output is behind an op that cannot run, take the tensors ahead of that op."""
         before, after = self.before, self.after
         for side, who in ((before, "original"), (after, "result")):
             if obstacle := side.obstacle(side.members):
@@ -146,7 +155,10 @@ class Comparison:
                 self.warnings.append(f"input '{key}' now takes only the shape {shape_text(shape)}")
         tolerances = watches.Tolerances(match, self.hints.rounding)
         self.outputs = watches.output_watches(self.before, self.after, tolerances)
-        self.inner = watches.inner_watches(match, tolerances)
+        self.inner = watches.inner_watches(
+            match, tolerances, self.terms.promise is Promise.APPROXIMATE
+        )
+        self.inner += selecting.operand_watches(match, tolerances)
         added = [
             value for key, value in self.after.outputs.items() if key not in self.before.outputs
         ]
@@ -220,6 +232,10 @@ class Comparison:
     def _probe(self) -> None:
         prober = self.prober
         most = max(prober.count, _MOST_PROBES) if prober.generated else prober.count
+        # A caller's tolerance is a share of the whole tensor's scale, and is taken at its word.
+        dwarfed = {
+            w: noise.Dwarfed(w) for w in self.outputs if w.tolerance and self.hints.rounding is None
+        }
         for index in range(most):
             if len(self.samples) - len(self._noisy) >= prober.count and not self._wants_more():
                 break
@@ -236,10 +252,14 @@ class Comparison:
             self.samples[index] = sample
             for watch in (*self.outputs, *self.inner):
                 watch.record(index, wanted[watch.before], got[watch.after])
+            for watch, small in dwarfed.items():
+                small.note(index, wanted[watch.before], got[watch.after])
             if self.terms.promise is Promise.EXACT:
                 self._excuse_rounding(index, wanted)
                 if self._failed():
                     break
+        for small in dwarfed.values():
+            small.settle(self.samples, self._run_before)
         if not prober.generated and len(self.samples) < prober.count and not self._failed():
             self.warnings.append(
                 f"the original rejected {prober.count - len(self.samples)} of the samples: "
@@ -252,57 +272,12 @@ class Comparison:
         return bool(self._unproven() or coverage.missed(self.match, self.influences))
 
     def _excuse_rounding(self, index: int, wanted: dict[Value, Array]) -> None:
-        """Drop a probe that sits where the original is itself unstable, such as on a near tie."""
-        off = [
-            w
-            for w in (*self.outputs, *self.inner)
-            if w.role is not Role.LANDMARK and self._is_off(w, index)
-        ]
-        if not off or self.hints.rounding is not None:
+        if self.hints.rounding is not None:
             return
-        noise = dict.fromkeys(off, 0.0)
-        for seed in (1, 2):
-            nudged = {key: values.jitter(array, seed) for key, array in self.samples[index].items()}
-            try:
-                moved = self._run_before(nudged)
-            except CannotRun:
-                return
-            noise = {
-                w: max(n, w.measure(wanted[w.before], moved[w.before]).error)
-                for w, n in noise.items()
-            }
-        for watch in off:
-            if watch.differences[index].error <= _NOISE_MARGIN * noise[watch] or self._is_near_tie(
-                watch, index
-            ):
-                del watch.differences[index]
-                self._noisy.add(index)
-
-    def _is_off(self, watch: Watch, index: int) -> bool:
-        margin = hidden.CLEARLY if watch.role is Role.WITNESS else 1
-        return (
-            index in watch.differences and watch.differences[index].error > margin * watch.tolerance
-        )
-
-    def _is_near_tie(self, watch: Watch, index: int) -> bool:
-        """An unchanged argmax picked differently from scores that agree within rounding."""
-        scores = next(
-            (w for w in self.inner if w.role is Role.AHEAD and w.output == watch.output), None
-        )
-        if (
-            scores is None
-            or watch.role is not Role.OUTPUT
-            or watch.tolerance
-            or index not in scores.differences
-        ):
-            return False
-        between = traversal.upstream([self.match.after.outputs[watch.output]], {scores.after})
-        is_close = 0 < scores.differences[index].error <= scores.tolerance
-        return (
-            is_close
-            and not watch.differences[index].mismatch
-            and not any(n in self.match.rewritten for n in between)
-        )
+        everything, sample = [*self.outputs, *self.inner], self.samples[index]
+        for watch in noise.excused(everything, index, sample, wanted, self._run_before, self.match):
+            del watch.differences[index]
+            self._noisy.add(index)
 
     def _decisive(self) -> list[Watch]:
         return [*self.outputs, *(w for w in self.inner if w.role is Role.AHEAD)]
@@ -353,6 +328,8 @@ class Comparison:
         if finding.verdict is Verdict.DIVERGED:
             self.will(Verdict.DIVERGED, finding.reason)
             errors |= self._blame(finding)
+        elif finding.verdict is Verdict.EQUIVALENT:
+            self._check_effects(finding)
         finding.profile = _profile(errors, self.match.after)
         return finding
 
@@ -465,30 +442,20 @@ class Comparison:
         return None
 
     def _concealed(self) -> str | None:
-        witnesses = [watch for watch in self.inner if watch.role is Role.WITNESS]
         self.will(Verdict.UNVERIFIED, "TensorFlow crashed while inner tensors were being compared.")
-        try:
-            for watch in [w for w in witnesses if self._is_off(w, w.worst[0])][:8]:
-                if node := hidden.masker(watch, self.match, self.samples[watch.worst[0]]):
-                    return f"'{watch.name}' differs, and '{node}' hides that"
-        except CannotRun as error:
-            return f"inner tensors differ, and could not be followed: {error}"
-        ends = [
-            Watch(
-                w.name,
-                w.role,
-                self.match.before.outputs[w.output],
-                self.match.after.outputs[w.output],
-                w.tolerance,
-            )
-            for w in self.outputs
-        ]
-        agreeing = [w for w in (*witnesses, *ends) if not w.differs]
-        if node := hidden.local_difference(
-            self.match, agreeing, self.influences, next(iter(self.samples.values()))
-        ):
-            return f"'{node}' differs once its inputs are larger than the probes made them"
-        return None
+        everything = [*self.outputs, *self.inner]
+        return hidden.concealed(self.match, everything, self.influences, self.samples)
+
+    def _check_effects(self, finding: Finding) -> None:
+        if not self._draws_pair or self.terms.promise is Promise.APPROXIMATE:
+            return
+        self.will(Verdict.UNVERIFIED, "TensorFlow crashed while variables were being compared.")
+        samples = list(self.samples.values())[:2]
+        if found := effects.check(self.match, self.outputs, samples, self.hints.rounding):
+            finding.verdict, finding.reason = Verdict.CHANGED, found.reason
+            if self.terms.promise is Promise.EXACT:
+                finding.verdict = found.verdict
+                finding.divergence, finding.suspects = found.divergence, found.suspects
 
     def _blame(self, finding: Finding) -> dict[Node, float]:
         is_lossy = self.terms.promise is Promise.APPROXIMATE
@@ -507,23 +474,8 @@ class Comparison:
             )
         except CannotRun:
             return {}
-        name_culprit(finding, culprit)
+        blame.name_culprit(finding, culprit)
         return errors
-
-
-def name_culprit(finding: Finding, culprit: blame.Culprit) -> None:
-    assert finding.divergence is not None
-    node, _, function = culprit.label.partition("@")
-    finding.divergence.node, finding.divergence.function, finding.divergence.op = (
-        node,
-        function,
-        culprit.op,
-    )
-    finding.suspects = (culprit.label, *culprit.related)
-
-
-def replayable(sample: Sample) -> Sample:
-    return {key: array for key, array in sample.items() if array.nbytes <= _LARGEST_SAMPLE}
 
 
 def failure_of_result(error: CannotRun, side: Side) -> tuple[Verdict, str]:

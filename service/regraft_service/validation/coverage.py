@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable
 from enum import Enum, auto
 
@@ -94,10 +95,9 @@ class Reaches:
         for node, guards in self._guards.items():
             self._branches.setdefault(guards, []).append(node)
         self._callers: dict[Graph, list[Node]] = {}
-        for group in (side.members, *side.functions) if side.functions else ():
-            for node in group:
-                for function in node.functions:
-                    self._callers.setdefault(function, []).append(node)
+        for node in itertools.chain(side.members, *side.functions) if side.functions else ():
+            for function in node.functions:
+                self._callers.setdefault(function, []).append(node)
 
     def of(self, node: Node) -> Reach:
         if node.graph.function is not None:
@@ -127,7 +127,7 @@ class Reaches:
         if function not in self._functions:
             if function not in self._callers:
                 reach = Reach.OUTSIDE
-            elif function in self._ran or not self._side.branches:
+            elif function in self._ran or not self._side.branches or self._was_tested(function):
                 reach = Reach.RAN
             else:
                 within = any(map(self._could_enter, self._callers[function]))
@@ -136,6 +136,15 @@ class Reaches:
                 )
             self._functions[function] = reach
         return self._functions[function]
+
+    def _was_tested(self, function: Graph) -> bool:
+        """A loop's condition leaves no mark in a trace, and runs whenever the loop is reached."""
+        return any(
+            caller.op in ops.WHILES
+            and caller.proto.attr["cond"].func.name == function.name
+            and self.of(caller) is Reach.RAN
+            for caller in self._callers[function]
+        )
 
     def _could_enter(self, caller: Node) -> bool:
         reach = self.of(caller)

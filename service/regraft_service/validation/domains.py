@@ -23,8 +23,8 @@ _CARRIERS = frozenset(
     ).split()
 )
 _MOVERS = _CARRIERS | frozenset(
-    """Reshape ExpandDims Squeeze Transpose StridedSlice Slice Tile Split SplitV Unpack Pack ConcatV2
-    Merge Unique ReverseV2 Pad""".split()
+    """Reshape ExpandDims Squeeze Transpose StridedSlice Slice Tile Split SplitV Unpack Pack
+    ConcatV2 Merge Unique ReverseV2 Pad""".split()
 )
 _ELEMENTWISE = frozenset(
     (

@@ -20,7 +20,7 @@ def neighbourhoods(match: Match, divergence: Divergence | None) -> list[Neighbou
     """The blamed node's first, then one for each different kind of change."""
     after = match.after
     label = divergence and "@".join(filter(None, (divergence.node, divergence.function)))
-    needed = [n for group in (after.order, *after.functions) for n in group]
+    needed = [*after.order, *itertools.chain(*after.functions)]
     blamed = next((node for node in needed if after.origin(node) == label), None) if label else None
     centres = (n for n in needed if n in match.old and n.op != "Const" and _is_changed(n, match))
     pictures: dict[object, Neighbourhood] = {}
@@ -101,7 +101,7 @@ def _draw(nodes: list[Node], side: Side, state: Callable[[Node], str]) -> list[D
     for positions, *_ in (
         fast_sugiyama.from_edges(edges, vertex_spacing=1, dummy_vertices=True) if edges else ()
     ):
-        real = {number: place for number, place in positions if number < len(nodes)}
+        real = {int(number): place for number, place in positions if int(number) < len(nodes)}
         low, top = min(x for x, _ in real.values()), max(y for _, y in real.values())
         places |= {number: (left + x - low, top - y) for number, (x, y) in real.items()}
         left = max(x for x, _ in places.values()) + 1

@@ -6,10 +6,10 @@ from regraft.report import Divergence, Verdict
 from regraft_service.ir.journal import Promise
 from regraft_service.runtime.environment import CannotRun
 from regraft_service.validation import coverage
-from regraft_service.validation.comparison import Terms, failure_of_result, replayable
+from regraft_service.validation.comparison import Terms, failure_of_result
 from regraft_service.validation.difference import rounding
 from regraft_service.validation.findings import Finding, Will
-from regraft_service.validation.hints import Hints, bad_hint
+from regraft_service.validation.hints import Hints, bad_hint, replayable
 from regraft_service.validation.matching import Match
 from regraft_service.validation.sides import Side
 from regraft_service.validation.watches import Role, Watch

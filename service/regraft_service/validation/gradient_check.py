@@ -14,9 +14,10 @@ from regraft_service.ir.tensors import Array
 from regraft_service.runtime.environment import CannotRun
 from regraft_service.runtime.gradients import GradientSession, NoGradient
 from regraft_service.validation import values
-from regraft_service.validation.blame import Culprit
-from regraft_service.validation.comparison import Comparison, name_culprit, replayable
+from regraft_service.validation.blame import Culprit, name_culprit
+from regraft_service.validation.comparison import Comparison
 from regraft_service.validation.findings import Finding
+from regraft_service.validation.hints import replayable
 from regraft_service.validation.matching import Match
 from regraft_service.validation.watches import Role, Watch
 
@@ -144,7 +145,7 @@ def _sources(match: Match) -> list[tuple[str, Value, Value]]:
 
 
 def _readers(weight: Node) -> list[Node]:
-    readers, stack = [], [weight]
+    readers, stack = list[Node](), [weight]
     while stack:
         for user in stack.pop().users:
             (stack if user.op in ("Identity", "ReadVariableOp") else readers).append(user)

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from regraft_service.ir import ops
+from regraft_service.ir import ops, traversal
 from regraft_service.ir.graph import Node, Value
+from regraft_service.ir.tensors import Array
 from regraft_service.runtime.environment import CannotRun
-from regraft_service.validation import tracing
-from regraft_service.validation.coverage import Influence
+from regraft_service.validation import selecting, thresholds, tracing
+from regraft_service.validation.coverage import Influence, Reach, Reaches
 from regraft_service.validation.difference import difference, numbers
 from regraft_service.validation.hints import Sample
 from regraft_service.validation.matching import COPIES, Match
 from regraft_service.validation.sides import Side
-from regraft_service.validation.watches import SHIFT_BLIND, Role, Watch, touched_nodes
-
-CLEARLY = 10
-"""An inner tensor has no promise of its own, so it must be off by this many tolerances."""
+from regraft_service.validation.watches import CLEARLY, SHIFT_BLIND, Role, Watch, touched_nodes
 
 _BLIND = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 _ARITHMETIC = frozenset(
@@ -28,8 +27,50 @@ _AMPLIFICATION = 16
 _LARGEST_REGION, _MOST_REGIONS = 48, 24
 
 
-def masker(witness: Watch, match: Match, sample: Sample) -> str | None:
-    """The unchanged node that swallows the witness's difference; None if a rewrite makes up for it."""
+def concealed(
+    match: Match,
+    watches: Sequence[Watch],
+    influences: tuple[Influence, Influence],
+    samples: dict[int, Sample],
+) -> str | None:
+    """What differs though the outputs agree, as a clause for a verdict's reason."""
+    origin = match.after.origin
+    off = [watch for watch in watches if watch.is_off(watch.worst[0])]
+    try:
+        for watch in [w for w in off if w.role is Role.WITNESS][:8]:
+            if label := _masker(watch, match, samples[watch.worst[0]]):
+                return f"'{watch.name}' differs, and '{label}' hides that"
+        for watch in [w for w in off if w.role is Role.OPERAND][:8]:
+            if watch.reader and selecting.is_passed_over(
+                watch, match, influences[1], samples.values()
+            ):
+                return f"'{watch.name}' differs where '{origin(watch.reader[0])}' never chose"
+        table = selecting.refilled_table(match, influences[1])
+        table = table or selecting.retrained_table(match, influences[1])
+    except CannotRun as error:
+        return f"inner tensors differ, and could not be followed: {error}"
+    if table:
+        return f"the table '{origin(table)}' has other entries, which no probe looked up"
+    ends = [
+        Watch(
+            w.name,
+            w.role,
+            match.before.outputs[w.output],
+            match.after.outputs[w.output],
+            w.tolerance,
+        )
+        for w in watches
+        if w.role is Role.OUTPUT
+    ]
+    agreeing = [w for w in watches if w.role is Role.WITNESS and not w.differs] + ends
+    node = _local_difference(match, agreeing, influences, next(iter(samples.values())))
+    if node := node or _moved_threshold(match, influences[1]):
+        return f"'{origin(node)}' differs on values that the probes did not bring to it"
+    return None
+
+
+def _masker(witness: Watch, match: Match, sample: Sample) -> str | None:
+    """The unchanged node that swallows the difference; None if a rewrite makes up for it."""
     errors, touched = tracing.node_errors(match, sample), touched_nodes(match)
     limit = max(witness.tolerance, 1e-12)
     stack, seen = [witness.after.node], {witness.after.node}
@@ -60,53 +101,110 @@ def _makes_up(
     return node.op in _ARITHMETIC and len(differing) > 1
 
 
-def local_difference(
+@dataclass
+class _Region:
+    """The rewritten nodes behind one tensor."""
+
+    types: list[str] = field(default_factory=list)
+    leaves: set[Value] = field(default_factory=set)
+    """The unchanged tensors that they read."""
+    limits: set[thresholds.Threshold] = field(default_factory=set)
+
+
+def _local_difference(
     match: Match,
     witnesses: Sequence[Watch],
     influences: tuple[Influence, Influence],
     sample: Sample,
-) -> str | None:
-    """A rewritten node that parts from the original once its inputs are larger than any probe made them.
+) -> Node | None:
+    """A rewritten node that parts from the original on values that no probe brought to it.
 
     Relu6 and Relu agree until a value passes 6, and no choice of the graph's inputs may get there.
-    So each small rewritten region is cut out of both models and given its own inputs, amplified.
+    So each small rewritten region is cut out of both models and given its own inputs: amplified,
+    and then at each threshold that only one of the two has.
     """
-    regions: dict[tuple[object, ...], tuple[Value, Value, dict[Value, Value]]] = {}
+    regions: dict[object, tuple[Watch, set[Value], list[float]]] = {}
     for watch in witnesses:
         old = _region(watch.before, match.replaced, match.before, influences[0])
         new = _region(watch.after, match.rewritten, match.after, influences[1])
-        if old and new and new[1]:
-            leaves = {leaf: _leaf_before(leaf, match) for leaf in new[1]}
-            if set(leaves.values()) == old[1]:
-                # Layers repeat, and one of each kind says as much as all.
-                regions.setdefault((old[0], new[0]), (watch.before, watch.after, leaves))  # type: ignore[arg-type]
-    chosen = list(regions.values())[:_MOST_REGIONS]
-    leaves = {new: old for _, _, pairs in chosen for new, old in pairs.items()}
+        if not (old and new and new.leaves):
+            continue
+        if {_leaf_before(leaf, match) for leaf in new.leaves} == old.leaves:
+            telling = thresholds.telling_values(old.limits, new.limits)
+            # Layers repeat, and one of each kind says as much as all.
+            kind = (tuple(old.types), tuple(new.types), tuple(telling))
+            regions.setdefault(kind, (watch, new.leaves, telling))
+    chosen = sorted(regions.values(), key=lambda region: not region[2])[:_MOST_REGIONS]
     if not chosen:
         return None
+    leaves = dict.fromkeys(leaf for _, group, _ in chosen for leaf in group)
     keys = {leaf: f"<{index}>" for index, leaf in enumerate(leaves)}
     before = match.before.narrowed(
-        match.before.inputs | {keys[b]: a for b, a in leaves.items() if a},
-        {str(i): r[0] for i, r in enumerate(chosen)},
+        match.before.inputs | {k: a for b, k in keys.items() if (a := _leaf_before(b, match))},
+        {str(i): region[0].before for i, region in enumerate(chosen)},
     )
     after = match.after.narrowed(
-        match.after.inputs | {keys[b]: b for b in leaves},
-        {str(i): r[1] for i, r in enumerate(chosen)},
+        match.after.inputs | {key: leaf for leaf, key in keys.items()},
+        {str(i): region[0].after for i, region in enumerate(chosen)},
     )
     try:
-        usual = match.after.run(list(leaves), sample)
-        loud = sample | {
-            key: _amplified(array) for key, array in zip(keys.values(), usual, strict=True)
-        }
-        wanted, found = before.run_outputs(loud), after.run_outputs(loud)
+        usual = dict(zip(leaves, match.after.run(list(leaves), sample), strict=True))
     except CannotRun:
         return None
-    tolerances = {watch.after: watch.tolerance for watch in witnesses}
-    for (_, value, _), want, got in zip(chosen, wanted.values(), found.values(), strict=True):
-        if want.shape == got.shape and tolerances[value]:
-            finite = np.isfinite(numbers(want)) & np.isfinite(numbers(got))
-            if difference(want[finite], got[finite]).error > CLEARLY * tolerances[value]:
-                return match.after.origin(value.node)
+    trials = [
+        ([r[0] for r in chosen if r[0].tolerance], {v: _amplified(a) for v, a in usual.items()})
+    ]
+    trials += [
+        ([watch], usual | {leaf: _filled(usual[leaf], value) for leaf in group})
+        for watch, group, telling in chosen
+        for value in telling
+    ]
+    for watches, given in trials:
+        fed = sample | {keys[leaf]: array for leaf, array in given.items()}
+        try:
+            wanted, found = (
+                dict(zip((r[0] for r in chosen), side.run_outputs(fed).values(), strict=True))
+                for side in (before, after)
+            )
+        except CannotRun:
+            continue
+        for watch in watches:
+            if _clearly_differ(wanted[watch], found[watch], watch.tolerance):
+                return watch.after.node
+    return None
+
+
+def _clearly_differ(want: Array, got: Array, tolerance: float) -> bool:
+    if want.shape != got.shape or want.dtype == object:
+        return False
+    finite = np.isfinite(numbers(want)) & np.isfinite(numbers(got))
+    return difference(want[finite], got[finite]).error > CLEARLY * tolerance
+
+
+def _filled(array: Array, value: float) -> Array:
+    """As it is if it has no value of that sign, since an op ahead may guarantee the other."""
+    if array.dtype.kind not in "fiu" or not (np.sign(array) == np.sign(value)).any():
+        return array
+    limits = np.finfo(array.dtype) if array.dtype.kind == "f" else np.iinfo(array.dtype)
+    return np.full_like(array, value) if abs(value) < float(limits.max) else array
+
+
+def _moved_threshold(match: Match, influence: Influence) -> Node | None:
+    """A clip or comparison at another value, in a loop or a branch, where it cannot be cut out."""
+    after = match.after
+    for node in match.rewritten if after.branches else ():
+        old = match.old.get(node)
+        if old is None or not (node.graph.function or node in after.unfetchable):
+            continue
+        if {old.op, node.op} != {"Relu", "Relu6"}:
+            was, now = thresholds.of(old), thresholds.of(node)
+            if old.op != node.op or not was or not now or was == now:
+                continue
+        pairs = zip(old.inputs, node.inputs, strict=True)
+        varying = [(a, b) for a, b in pairs if influence.has(b) and not traversal.constant_of(b)]
+        reads_the_same = varying and all(match.same_source(a, b) for a, b in varying)
+        if reads_the_same and Reaches(after, influence).of(node) is Reach.RAN:
+            return node
     return None
 
 
@@ -129,17 +227,17 @@ def _leaf_before(leaf: Value, match: Match) -> Value | None:
 
 def _region(
     root: Value, inside: dict[Node, None], side: Side, influence: Influence
-) -> tuple[tuple[str, ...], set[Value]] | None:
-    """The op types of the rewritten nodes behind `root`, and the unchanged tensors that they read."""
-    fed, types, leaves = set(side.inputs.values()), [], set()
-    stack, seen = [root], set()
+) -> _Region | None:
+    """None if it cannot be cut out."""
+    fed, region = set(side.inputs.values()), _Region()
+    stack, seen = [root], set[Node]()
     while stack:
         value = stack.pop()
         node = value.node
         if not influence.has(value) or node in seen:
             continue
         if value in fed or (node not in inside and node.op not in COPIES):
-            leaves.add(value)
+            region.leaves.add(value)
             continue
         if (
             node.functions
@@ -149,6 +247,7 @@ def _region(
         ):
             return None
         seen.add(node)
-        types += [] if node.op in COPIES else [node.op]
+        region.types += [] if node.op in COPIES else [node.op]
+        region.limits |= thresholds.of(node)
         stack += node.inputs
-    return None if any(leaf.node in side.unfetchable for leaf in leaves) else (tuple(types), leaves)
+    return None if any(leaf.node in side.unfetchable for leaf in region.leaves) else region

@@ -18,6 +18,7 @@ Sample = dict[str, Array]
 """A value for each input, by its key."""
 
 DEFAULT_BUDGET = 0.05
+_LARGEST_SAMPLE = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Hints:
 
 
 def key_of(name: str, values: Mapping[str, Value]) -> str | None:
-    """Callers may write a key, a tensor's name with or without `:0`, or nothing for the only one."""
+    """Callers may write a key, a tensor's name (`:0` is optional), or '' for the only one."""
     if name in values:
         return name
     if not name:
@@ -105,6 +106,10 @@ def _cast(key: str, array: Array, dtype: DType | None) -> Array:
         ):
             return cast
     raise bad_hint(f"'{key}' is {dtype.base}, which cannot hold the {DType.of(array.dtype)} given.")
+
+
+def replayable(sample: Sample) -> Sample:
+    return {key: array for key, array in sample.items() if array.nbytes <= _LARGEST_SAMPLE}
 
 
 def bad_hint(message: str) -> RegraftError:

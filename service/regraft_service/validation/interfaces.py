@@ -36,6 +36,15 @@ def mismatch(before: Side, after: Side, may_narrow: bool) -> str | None:
     return None
 
 
+def quantized(before: Side, after: Side) -> str | None:
+    """An input that was a float and is a quantized type now, so that no sample fits both."""
+    for key, new in after.inputs.items():
+        old = before.inputs.get(key, new)
+        if old.dtype and new.dtype and old.dtype.is_floating and new.dtype.is_quantized:
+            return key
+    return None
+
+
 def narrower_shapes(before: Side, after: Side) -> dict[str, Shape]:
     """The shapes that the result declares, where they rule out some that the original took."""
     found = {}

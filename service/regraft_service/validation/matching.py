@@ -23,11 +23,13 @@ class Match:
         self.old: dict[Node, Node] = {}
         """For each node after, its counterpart before."""
         self._keys = {v: k for side in (before, after) for k, v in side.inputs.items()}
-        libraries = after.model.module.functions
+        self._twins: dict[Graph, Graph] = {}
         self._pair(before.graph, after.graph, renames)
+        libraries = after.model.module.functions
         for name, function in before.model.module.functions.items():
             if name in libraries:
                 self._pair(function, libraries[name], renames)
+        self._pair_callees(renames)
         if 2 * sum(node in self.old for node in after.members) < min(
             len(after.members), len(before.members)
         ):
@@ -35,6 +37,7 @@ class Match:
         self.new = {old: new for new, old in self.old.items()}
 
     def _pair(self, before: Graph, after: Graph, renames: Mapping[str, str]) -> None:
+        self._twins[after] = before
         by_name = after.by_name
         taken = set(renames.values())
         for name, node in before.by_name.items():
@@ -45,6 +48,22 @@ class Match:
                     continue
             if name in by_name:
                 self.old[by_name[name]] = node
+
+    def _pair_callees(self, renames: Mapping[str, str]) -> None:
+        """TensorFlow numbers a function anew each time it traces it, so its caller names it too."""
+        taken = set(self._twins.values())
+        libraries = self.after.model.module.functions.values()
+        graphs = [] if all(f in self._twins for f in libraries) else list(self._twins)
+        for graph in graphs:
+            for node in graph:
+                old = self.old.get(node)
+                if old is None or old.op != node.op:
+                    continue
+                for a, b in zip(old.functions, node.functions, strict=False):
+                    if a not in taken and b not in self._twins:
+                        self._pair(a, b, renames)
+                        taken.add(a)
+                        graphs.append(b)
 
     def _pair_by_structure(self) -> None:
         """For models whose names differ: walk back from the outputs in step."""
@@ -68,7 +87,7 @@ class Match:
 
     @cached_property
     def rewritten(self) -> dict[Node, None]:
-        """The nodes after that compute differently, or from other tensors, than their counterparts."""
+        """The nodes after that differ from their counterparts in what they compute or read."""
         changed: dict[Node, None] = {}
         old, fed = self.old, {value.node for value in self.after.inputs.values()}
         for graph in self.after.model.module.graphs:
@@ -81,9 +100,9 @@ class Match:
                     before.proto != node.proto and node not in fed and not self._alike(before, node)
                 ):
                     changed[node] = None
-            twin = self.before.model.module.functions.get(graph.name)
+            twin = self._twins.get(graph) if graph.function else None
             for a, b in zip(twin.returns if twin else (), graph.returns, strict=False):
-                if not self._same_source(a.inputs[0], b.inputs[0]):
+                if not self.same_source(a.inputs[0], b.inputs[0]):
                     changed[b.inputs[0].node] = None
         # A constant under its old name may hold other values, which its readers make up for.
         stack = [node for node in changed if node.op == "Const"]
@@ -93,9 +112,7 @@ class Match:
                     changed[user] = None
                     stack += [user] * (user.op in COPIES)
         for key, value in self.after.outputs.items():
-            if key in self.before.outputs and not self._same_source(
-                self.before.outputs[key], value
-            ):
+            if key in self.before.outputs and not self.same_source(self.before.outputs[key], value):
                 changed[value.node] = None
         return changed
 
@@ -128,9 +145,9 @@ class Match:
         return all(a.raw_attr(key) == b.raw_attr(key) for key in keys)
 
     def _same_inputs(self, a: list[Value], b: list[Value]) -> bool:
-        return len(a) == len(b) and all(map(self._same_source, a, b))
+        return len(a) == len(b) and all(map(self.same_source, a, b))
 
-    def _same_source(self, a: Value, b: Value) -> bool:
+    def same_source(self, a: Value, b: Value) -> bool:
         keys = self._keys
         while a not in keys and a.node.op in COPIES:
             a = a.node.inputs[a.port]
@@ -145,7 +162,7 @@ class Match:
         return a.node.op == b.node.op == "Const" and _same_constant(a.node, b.node)
 
     def counterpart(self, value: Value) -> Value | None:
-        """The tensor before that goes by the same name as this one after, if both can be fetched."""
+        """The tensor before with the same name as this one after, if both can be fetched."""
         node = self.old.get(value.node)
         if node is None or node not in self.before.members or value.port >= len(node.outputs):
             return None
@@ -154,7 +171,7 @@ class Match:
         return Value(node, value.port) if fits else None
 
     def seed_random_ops(self) -> bool:
-        """Give each random op and its counterpart the same draws. False if they cannot be paired."""
+        """Give each random op and its counterpart the same draws. False if they do not pair."""
         a, b = (_random_ops(side) for side in (self.before, self.after))
         if not a and not b:
             return True

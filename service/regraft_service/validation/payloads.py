@@ -30,6 +30,7 @@ _WORDS = [
     b"42",
     "\u65b0\u95fb caf\u00e9".encode(),
     b"x",
+    b" Two  gaps ",
 ]
 _MOST_WORDS = 200
 
@@ -146,7 +147,7 @@ def _features(node: Node) -> list[Feature]:
         sparse, dense, ragged = (constants([value]) for value in node.inputs[2:5])
     shapes = node.attr("dense_shapes")
     lengths = [int(np.prod([1 if n is None else n for n in shape or ()])) for shape in shapes]
-    groups = [
+    groups: list[tuple[list[bytes], int, list[DType], Sequence[int | None]]] = [
         (sparse, sparse_count, sparse_types, [None] * sparse_count),
         (dense, 3 * sparse_count, node.attr("Tdense"), lengths),
         (
@@ -170,7 +171,7 @@ def _feature_payload(
     for node in _readers(value, side) if value.dtype == STRING else ():
         if node.op.startswith("Decode") and (payload := _for_reader(node, side, words)):
             return payload
-    return lambda rng, _: words[rng.integers(len(words))]
+    return lambda rng, _: words[int(rng.integers(len(words)))]
 
 
 def _example(features: Sequence[tuple[Any, ...]], rng: Generator, size: int) -> bytes:

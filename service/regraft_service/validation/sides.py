@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,7 +36,7 @@ _LOOP_PATIENCE = 30.0
 
 
 class Scratch(Editor):
-    """Edits a copy of a model that exists only to be looked into, and remembers where nodes came from."""
+    """Edits a copy that exists only to be looked into, and remembers where nodes came from."""
 
     def __init__(self, module: Module, origins: Mapping[str, str]) -> None:
         super().__init__(module)
@@ -88,7 +89,7 @@ class Side:
 
     @cached_property
     def op_types(self) -> set[str]:
-        return {node.op for group in (self.members, *self.functions) for node in group}
+        return {node.op for node in itertools.chain(self.members, *self.functions)}
 
     @cached_property
     def order(self) -> list[Node]:
@@ -113,7 +114,7 @@ class Side:
 
     @cached_property
     def flat(self) -> Side:
-        """The same with calls inlined, so that every tensor can be seen. Never the verdict's basis."""
+        """The same with calls inlined, so that every tensor shows. Never the verdict's basis."""
         if not any(inlining.callee(node) for node in self.members) if self.functions else True:
             return self
         side, edit = self.scratch_copy()

@@ -61,7 +61,7 @@ def _rescaled(array: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def under_optimizers(comparison: Comparison) -> Finding | None:
-    """Run the result once with TensorFlow's defaults, only to see that it neither hangs nor fails."""
+    """Run the result once with TensorFlow's defaults, to see that it neither hangs nor fails."""
     sample, feed = next(iter(comparison.samples.values())), not comparison.hints.full_import
     comparison.will(
         Verdict.INVALID, "TensorFlow crashes when it runs the result with its default optimizers."
@@ -123,7 +123,7 @@ def latency(comparison: Comparison) -> Latency | None:
 
 
 def load_problem(model: Model, env: Environment, whole: bool) -> str | None:
-    """Why a stock import of all of the model would fail. Without `whole`, colocation alone is checked."""
+    """Why a stock import of the model would fail. Without `whole`, only colocation is checked."""
     graph = model.module.main
     for node in graph:
         for group in node.attr("_class") or () if "_class" in node.proto.attr else ():

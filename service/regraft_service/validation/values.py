@@ -48,6 +48,10 @@ def generate(
         and domain.bounds is None
         and dtype != BOOL
     ):
+        if dtype.is_integer and index % 4 == 3 and not tame:
+            # Downwards, since it may be a size; a -1 or a 1 often has a meaning of its own.
+            default = domain.default
+            return np.asarray(default - (default > 1) + (default == 0), dtype.numpy)
         if index % 2 == 0 or tame or not dtype.is_floating:
             return domain.default
         return np.asarray(

@@ -11,7 +11,6 @@ import numpy as np
 from regraft.report import TensorCheck
 from regraft_service.formats import likely
 from regraft_service.ir import traversal
-from regraft_service.ir.dtypes import DType
 from regraft_service.ir.graph import Node, Value
 from regraft_service.ir.tensors import Array
 from regraft_service.validation.difference import (
@@ -24,6 +23,9 @@ from regraft_service.validation.difference import (
 from regraft_service.validation.matching import COPIES, Match
 from regraft_service.validation.sides import Side
 
+CLEARLY = 10
+"""An inner tensor has no promise of its own, so it must be off by this many tolerances."""
+
 SHIFT_BLIND = frozenset({"Softmax", "LogSoftmax"})
 _PICKERS = frozenset({"ArgMax", "ArgMin"})
 _SQUASHERS = SHIFT_BLIND | _PICKERS | {"Sigmoid", "Tanh", "Softsign"}
@@ -31,8 +33,8 @@ _RESHAPERS = frozenset(
     {"Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "StopGradient", "Cast"}
 )
 _GATES = _SQUASHERS | frozenset(
-    """Select SelectV2 Where Greater GreaterEqual Less LessEqual Equal NotEqual Round Floor Ceil Sign
-    Cast TopKV2 Max Min Maximum Minimum ClipByValue GatherV2 StridedSlice""".split()
+    """Select SelectV2 Where Greater GreaterEqual Less LessEqual Equal NotEqual Round Floor Ceil
+    Sign Cast TopKV2 Max Min Maximum Minimum ClipByValue GatherV2 StridedSlice""".split()
 )
 _MOST_WITNESSES, _LANDMARKS = 96, 16
 _MASKED_LOGIT = -1e4
@@ -45,6 +47,8 @@ class Role(Enum):
     """The scores that a softmax, sigmoid or argmax turns into an output."""
     WITNESS = auto()
     """Where a rewritten part hands over to an unchanged one."""
+    OPERAND = auto()
+    """What a Select, a Gather or a branch is given, and may pass over."""
     LANDMARK = auto()
     """Only for the plot of error along the depth."""
 
@@ -61,9 +65,11 @@ class Watch:
     output: str = ""
     shift_axis: int | None = None
     """The axis along which adding a constant changes nothing downstream."""
+    reader: tuple[Node, int] | None = None
+    """For an operand, the node after that reads it, and in which slot."""
     differences: dict[int, Difference] = field(default_factory=dict)
     """By probe."""
-    relative: list[float] = field(default_factory=list)
+    relative: dict[int, float] = field(default_factory=dict)
     cosines: list[float] = field(default_factory=list)
     agreements: list[float] = field(default_factory=list)
     has_values: bool = False
@@ -99,7 +105,7 @@ class Watch:
         found = self.differences[probe] = self.measure(want, got)
         self._note_life(want, found.scale)
         if self.role in (Role.OUTPUT, Role.AHEAD) and want.dtype != object and want.size:
-            self._note_closeness(want, got, found)
+            self._note_closeness(probe, want, got, found)
         return found
 
     def _note_life(self, array: Array, scale: float) -> None:
@@ -126,9 +132,9 @@ class Watch:
             floor = 10 * min(self.tolerance, 0.01) * max(scale, magnitude(a))
             self.varies = bool((moved[np.isfinite(moved)] > floor).any())
 
-    def _note_closeness(self, want: Array, got: Array, found: Difference) -> None:
+    def _note_closeness(self, probe: int, want: Array, got: Array, found: Difference) -> None:
         if found.mismatch or not found.absolute:
-            self.relative.append(math.inf if found.mismatch else 0.0)
+            self.relative[probe] = math.inf if found.mismatch else 0.0
             return
         a, b = (
             numbers(x).astype(complex if want.dtype.kind == "c" else float) for x in (want, got)
@@ -138,7 +144,7 @@ class Watch:
             b = b + (a - b).mean(self.shift_axis, keepdims=True)
         a, b = (np.nan_to_num(x, posinf=0, neginf=0) / (found.scale or 1) for x in (a, b))
         norm, other = np.linalg.norm(a), np.linalg.norm(b)
-        self.relative.append(float(np.linalg.norm(a - b) / norm) if norm else math.inf)
+        self.relative[probe] = float(np.linalg.norm(a - b) / norm) if norm else math.inf
         self.cosines.append(float(np.vdot(a, b).real / (norm * other)) if norm and other else 0.0)
         if want.dtype.kind in "iub":
             self.agreements.append(float((a == b).mean()))
@@ -155,11 +161,15 @@ class Watch:
     def differs(self) -> bool:
         return self.worst[1].error > self.tolerance
 
+    def is_off(self, probe: int) -> bool:
+        margin = CLEARLY if self.role in (Role.WITNESS, Role.OPERAND) else 1
+        return probe in self.differences and self.differences[probe].error > margin * self.tolerance
+
     @property
     def relative_l2(self) -> float:
         """Pooled, with each probe weighing the same."""
         return (
-            math.sqrt(sum(r * r for r in self.relative) / len(self.relative))
+            math.sqrt(sum(r * r for r in self.relative.values()) / len(self.relative))
             if self.relative
             else self.worst[1].error
         )
@@ -184,32 +194,51 @@ class Tolerances:
         rewritten = [node for node in match.rewritten if node in match.after.members]
         affected = [match.old.get(node) for node in traversal.downstream(rewritten, controls=False)]
         before = [n for n in (*affected, *match.replaced) if n is not None and n.op != "Const"]
-        dtypes = {dtype for node in before for dtype in (node.output_types or ())[:1] if dtype}
-        self._floor = max(map(rounding, dtypes), default=0.0)
+        self._rounders: dict[float, list[Node]] = {}
+        for node in before:
+            for dtype in filter(None, (node.output_types or ())[:1]):
+                self._rounders.setdefault(rounding(dtype), []).append(node)
+        self._reached: dict[float, set[Node]] = {}
 
-    def of(self, dtype: DType | None) -> float:
-        if dtype is None or not rounding(dtype):
+    def of(self, value: Value) -> float:
+        """`value` is a tensor of the flat original."""
+        if value.dtype is None or not (own := rounding(value.dtype)):
             return 0.0
-        return max(rounding(dtype), self._floor) if self._override is None else self._override
+        if self._override is not None:
+            return self._override
+        return max([own, *(r for r in self._rounders if r > own and self._reaches(r, value.node))])
+
+    def _reaches(self, level: float, node: Node) -> bool:
+        if level not in self._reached:
+            sources = self._rounders[level]
+            bodies = {source.graph for source in sources if source.graph.function}
+            callers = [
+                n
+                for n in (node.graph if bodies else ())
+                if not bodies.isdisjoint(traversal.called_functions([n]))
+            ]
+            self._reached[level] = set(traversal.downstream([*sources, *callers]))
+        return node in self._reached[level]
 
 
 def output_watches(before: Side, after: Side, tolerances: Tolerances) -> list[Watch]:
+    flat = before.flat.outputs
     return [
-        Watch(key, Role.OUTPUT, value, after.outputs[key], tolerances.of(value.dtype), key)
+        Watch(key, Role.OUTPUT, value, after.outputs[key], tolerances.of(flat[key]), key)
         for key, value in before.outputs.items()
     ]
 
 
-def inner_watches(match: Match, tolerances: Tolerances) -> list[Watch]:
+def inner_watches(match: Match, tolerances: Tolerances, is_lossy: bool) -> list[Watch]:
     """`match` is of flat sides."""
-    watches = [w for key in match.before.outputs if (w := _ahead(key, match, tolerances))]
+    watches = [w for key in match.before.outputs if (w := _ahead(key, match, tolerances, is_lossy))]
     after = match.after
     touched = touched_nodes(match)
 
     def watch(node: Node, role: Role) -> list[Watch]:
         pairs = [(match.counterpart(v), v) for v in likely.data_outputs(node) if v.uses]
         return [
-            Watch(after.origin(node), role, a, b, tolerances.of(b.dtype))
+            Watch(after.origin(node), role, a, b, tolerances.of(a))
             for a, b in pairs
             if a is not None and a.node not in match.before.unfetchable
         ]
@@ -236,7 +265,7 @@ def inner_watches(match: Match, tolerances: Tolerances) -> list[Watch]:
 
 
 def touched_nodes(match: Match) -> set[Node]:
-    """The rewritten nodes of the main graph, and those where a rewrite in a loop or branch comes out."""
+    """The main graph's rewritten nodes, and where a rewrite in a loop or branch comes out."""
     after = match.after
     bodies = {node.graph for node in match.rewritten}
     touched = {node for node in match.rewritten if node in after.members}
@@ -259,9 +288,9 @@ def _spread(nodes: list[Node], most: int) -> list[Node]:
     return nodes[::-1][:: max(math.ceil(len(nodes) / most), 1)]
 
 
-def _ahead(key: str, match: Match, tolerances: Tolerances) -> Watch | None:
-    a, squashers, axis = _peel(match.before.outputs[key], match.before)
-    b, theirs, _ = _peel(match.after.outputs[key], match.after)
+def _ahead(key: str, match: Match, tolerances: Tolerances, is_lossy: bool) -> Watch | None:
+    a, squashers, axis = _peel(match.before.outputs[key], match.before, is_lossy)
+    b, theirs, _ = _peel(match.after.outputs[key], match.after, is_lossy)
     if not squashers or a.dtype is None or not a.dtype.is_floating:
         return None
     # An argmax picks the same whether or not a softmax comes first.
@@ -270,17 +299,21 @@ def _ahead(key: str, match: Match, tolerances: Tolerances) -> Watch | None:
     if b.dtype is None or a.dtype.base != b.dtype.base:
         return None
     name = f"{match.before.origin(a.node)} (ahead of {key})"
-    return Watch(name, Role.AHEAD, a, b, tolerances.of(a.dtype), key, axis)
+    return Watch(name, Role.AHEAD, a, b, tolerances.of(a), key, axis)
 
 
-def _peel(value: Value, side: Side) -> tuple[Value, list[str], int | None]:
+def _peel(value: Value, side: Side, is_lossy: bool) -> tuple[Value, list[str], int | None]:
     """The tensor ahead of the last squashing ops, those ops, and the axis that they normalise."""
     fed = set(side.inputs.values())
     found: tuple[Value, list[str], int | None] = value, [], None
-    while value not in fed and value.node.op in _SQUASHERS | _RESHAPERS:
+    while value not in fed:
         node = value.node
+        # Class numbers have no distance to hold against a budget.
+        is_ranking = is_lossy and node.op == "TopKV2" and value.port == 1
+        if not is_ranking and node.op not in _SQUASHERS | _RESHAPERS:
+            break
         value = node.inputs[value.port if node.op == "IdentityN" else 0]
-        if node.op in _SQUASHERS:
+        if node.op not in _RESHAPERS:
             axis = -1 if node.op in SHIFT_BLIND else None
             if node.op in _PICKERS and (constant := traversal.constant_of(node.inputs[1])):
                 axis = int(constant.array.reshape(-1)[0])
