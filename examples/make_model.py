@@ -1,4 +1,4 @@
-"""Builds a small convolutional network, frozen the way TensorFlow 2 freezes it: make_model.py OUT.pb"""
+"""Builds and freezes a small convolutional network: make_model.py OUT.pb"""
 
 import os
 import sys

@@ -1,6 +1,6 @@
-"""Coverage-guided fuzzing of the parsers: python fuzz/parsers.py wire|pipeline|rules [libFuzzer flags].
+"""Fuzzes a parser: python fuzz/parsers.py wire|pipeline|rules [libFuzzer flags].
 
-Any exception but a RegraftError is a finding, and so is a graph that does not survive a round trip.
+Any exception but a RegraftError is a finding, and so is a graph that a round trip changes.
 Needs `pip install atheris`.
 """
 

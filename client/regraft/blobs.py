@@ -14,7 +14,7 @@ from regraft.errors import Reason, RegraftError
 try:
     from zlib_ng.zlib_ng import crc32  # Several times faster than zlib's, with the same values.
 except ImportError:
-    from zlib import crc32  # type: ignore[assignment]
+    from zlib import crc32
 
 __all__ = ["BLOCK", "Blob", "crc32"]
 

@@ -62,7 +62,8 @@ def remove_leftovers(target: Path) -> None:
     """What a process that was killed while writing `target`, or its checkpoint, left beside it."""
     names = os.listdir(target.parent) if target.parent.is_dir() else ()
     shard = r"\.index|\.data-\d+-of-\d+|-\d+-of-\d+"
-    own = rf"\.({re.escape(target.name[:100])}|{re.escape(target.stem)}({shard}))\.\w+\.regraft-partial"
+    written = rf"{re.escape(target.name[:100])}|{re.escape(target.stem)}({shard})"
+    own = rf"\.({written})\.\w+\.regraft-partial"
     for name in (name for name in names if re.fullmatch(own, name)):
         remove(target.parent / name)
 

@@ -57,7 +57,7 @@ class Upload:
 
     def add_attachments(self, pipeline: str, known: Mapping[str, Any]) -> dict[str, str]:
         """Send each file that an argument such as `min_max_log_file=ranges.txt` names."""
-        attachments = {}
+        attachments: dict[str, str] = {}
         for written in named_files(pipeline):
             attachments[written] = f"attachments/{len(attachments)}"
             self.names.append(attachments[written])

@@ -18,7 +18,7 @@ from __future__ import annotations
 import importlib
 import json
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,7 @@ class Outcome:
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> Outcome:
-        return Outcome(**plain | {"files": [ResultFile(**file) for file in plain["files"]]})
+        return replace(Outcome(**plain), files=[ResultFile(**file) for file in plain["files"]])
 
 
 def encode(message: Any) -> bytes:

@@ -123,7 +123,9 @@ ROWS = [
     {"model": "0123/b.pb", "shapes": {"x": [1, None]}},
 ]
 SPELLINGS = {
-    "plain.csv": f'model,pipeline,inputs,tolerance,shapes\na.pb,"{SWAP}","x,z",0.1,\n0123/b.pb,,,,"x=1,?"\n'.encode(),
+    "plain.csv": (
+        f'model,pipeline,inputs,tolerance,shapes\na.pb,"{SWAP}","x,z",0.1,\n0123/b.pb,,,,"x=1,?"\n'
+    ).encode(),
     "excel.csv": (
         "\ufeffsep=;\r\nOur models;;\r\n\r\n Model "
         f";PIPELINE;Inputs;Tolerance;Shapes;Notes;\r\na.pb;{SWAP};x, "

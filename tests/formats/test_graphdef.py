@@ -58,7 +58,7 @@ def test_text_is_told_by_content_in_any_usual_encoding(tmp_path, encoding):
     ("data", "words"),
     [
         (b"", "model.pb: the file is empty"),
-        (relu_graph().SerializeToString()[:30], "truncated"),
+        (relu_graph().SerializeToString(deterministic=True)[:30], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"\x1c\0\0\0TFL3" + bytes(9), "TensorFlow Lite"),
         (b"<!DOCTYPE html>", "web page"),

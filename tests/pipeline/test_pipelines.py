@@ -8,7 +8,10 @@ from support.graphs import relu_graph
 
 
 def test_a_pasted_gtt_pipeline_parses_with_its_quotes_and_line_breaks():
-    text = 'strip_unused_nodes(type=float, shape="1,299,299,3") \\\n remove_nodes(op=Identity,\r\n\top = CheckNumerics) # why\nfold_constants(ignore_errors=true)'
+    text = (
+        'strip_unused_nodes(type=float, shape="1,299,299,3") \\\n remove_nodes(op=Identity,\r\n'
+        "\top = CheckNumerics) # why\nfold_constants(ignore_errors=true)"
+    )
     strip, remove, fold = runner.plan(text)
     assert (strip.args.shape, remove.args.op, fold.ignore_errors) == (
         "1,299,299,3",

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -73,6 +74,15 @@ class Server:
             with contextlib.suppress(psutil.Error):
                 found += [process] * (process.ppid() != self.process.pid)
         return found
+
+    def private_memory(self):
+        """Of the server and all below it, with shared pages counted once and mapped files not."""
+        total = 0
+        for pid in (self.process.pid, *(process.pid for process in self.descendants())):
+            with contextlib.suppress(OSError):
+                text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+                total += 1024 * sum(map(int, re.findall(r"Pss_Anon:\s*(\d+)", text)))
+        return total
 
     def spooled_files(self):
         """What jobs put there; a waiting worker has only its empty log."""

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import tensorflow as tf2
 import tensorflow.compat.v1 as tf
 
@@ -60,3 +61,15 @@ def test_an_inlined_saved_model_loads_both_ways_and_has_gradients(tmp_path):
             scores = model.serve(tf2.constant(X))["scores"]
         gradients.append(np.asarray(tape.gradient(scores, model.w)))
     stock.assert_close(*gradients)
+
+
+def test_an_assert_ahead_of_an_argument_that_the_body_ignores_still_fires():
+    def build(x):
+        with tf.control_dependencies([tf.Assert(x[0] > 0, [x])]):
+            checked = tf.identity(x)
+        tf.identity(tf2.function(lambda a, ignored: -a)(x, checked), name="y")
+
+    after = apply("inline_functions", graph_of(build))
+    assert stock.run(after, feeds={"x": [1, 2, 3, 4]})[0].tolist() == [-1, -2, -3, -4]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="assertion failed"):
+        stock.run(after, feeds={"x": [-1, 2, 3, 4]})

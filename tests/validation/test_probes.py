@@ -1,4 +1,4 @@
-"""With no hint, the probes must get through each kind of input far enough to see a planted fault."""
+"""With no hint, the probes must get through each kind of input and see a planted fault."""
 
 import numpy as np
 import pytest

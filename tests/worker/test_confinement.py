@@ -78,6 +78,7 @@ def test_landlock_alone_keeps_a_graph_off_files(tmp_path):
 
 def test_every_allowed_op_exists_and_none_is_a_known_way_out():
     assert [op for op in policy.ALLOWED if not op_defs.registered(op)] == []
-    ways_out = """ReadFile WriteFile ImmutableConst MatchingFiles PyFunc PyFuncStateless EagerPyFunc
-    XlaCallModule XlaCustomCall DebugIdentity Abort SaveV2 RestoreV2 PrintV2 RemoteCall DecodeProtoV2"""
+    ways_out = """ReadFile WriteFile ImmutableConst MatchingFiles PyFunc PyFuncStateless
+    EagerPyFunc XlaCallModule XlaCustomCall DebugIdentity Abort SaveV2 RestoreV2 PrintV2
+    RemoteCall DecodeProtoV2"""
     assert policy.ALLOWED.isdisjoint(ways_out.split())

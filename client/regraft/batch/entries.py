@@ -38,7 +38,7 @@ class Entry:
     """The manifest's folder, from which the files that its pipeline names are found."""
 
     def is_in_shard(self, index: int, count: int) -> bool:
-        """By its name alone, so that shards agree even if each sees a slightly different listing."""
+        """By its name alone, so that shards agree even if their listings differ a little."""
         return int(self.key, 16) % count == index
 
     @property
@@ -123,5 +123,5 @@ def _listed(place: Place) -> Iterator[Entry]:
         except RegraftError:
             message = f"{where}: 'out' must be a path inside the output folder, not '{name}'."
             raise RegraftError(Reason.BAD_ARGUMENT, message) from None
-        places = {key: base / row[key] for key in ("rules", "checkpoint") if key in row}
+        places: dict[str, Place] = {key: base / row[key] for key in ("rules", "checkpoint") if key in row}
         yield Entry(name, model, {**row, **places}, base)

@@ -18,7 +18,10 @@ def _option(panel: str, *names: str, **settings: Any) -> Any:
 
 
 _SCOPE, _CHECK, _SERVER = "What to work on", "Validation", "Server"
-Text, Texts, Number, File = Optional[str], Optional[list[str]], Optional[float], Optional[Path]
+Text = Optional[str]
+Texts = Optional[list[str]]
+Number = Optional[float]
+File = Optional[Path]
 
 Inputs = Annotated[
     Texts,

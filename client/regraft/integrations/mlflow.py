@@ -1,4 +1,4 @@
-"""Transform a model from MLflow, log the evidence, and register the result if the verdict allows."""
+"""Transform an MLflow model, log the evidence, and register it if the verdict allows."""
 
 from __future__ import annotations
 

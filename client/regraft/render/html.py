@@ -42,7 +42,8 @@ def index_page(summary: Any) -> str:
 
 def framed(page: str) -> str:
     """For a notebook, whose own styles and the page's must not meet."""
-    return f'<iframe sandbox srcdoc="{html.escape(page)}" style="width:100%;height:560px;border:0"></iframe>'
+    style = "width:100%;height:560px;border:0"
+    return f'<iframe sandbox srcdoc="{html.escape(page)}" style="{style}"></iframe>'
 
 
 def _tail(text: str, most: int) -> str:

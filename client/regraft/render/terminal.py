@@ -14,10 +14,18 @@ from regraft.report import Report
 from regraft.units import format_bytes
 
 VERDICT_STYLES = {
-    "equivalent": "bold green", "approximate": "bold cyan", "changed": "bold blue",
-    "unverified": "bold yellow", "diverged": "bold red", "invalid": "bold red",
-    "holds": "green", "fails": "bold red", "unchecked": "yellow", "changes": "blue", "failed": "bold red",
-}  # fmt: skip
+    "equivalent": "bold green",
+    "approximate": "bold cyan",
+    "changed": "bold blue",
+    "unverified": "bold yellow",
+    "diverged": "bold red",
+    "invalid": "bold red",
+    "holds": "green",
+    "fails": "bold red",
+    "unchecked": "yellow",
+    "changes": "blue",
+    "failed": "bold red",
+}
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _MOST_ROWS, _WIDEST_LABEL = 12, 44
 

@@ -42,7 +42,10 @@ def fields(data: Any, start: int, end: int) -> Iterator[tuple[int, int, int, int
         if tag < 8:
             raise WireError(f"there is no field at byte {first:,}")
         if kind == _LENGTH_DELIMITED:
-            size, position = _varint(data, position, end)
+            if position < end and (size := data[position]) < 0x80:
+                position += 1
+            else:
+                size, position = _varint(data, position, end)
         elif kind == 0:
             size = _varint(data, position, end)[1] - position
         elif kind in _FIXED_SIZES:
@@ -71,6 +74,8 @@ def _varint(data: Any, position: int, end: int) -> tuple[int, int]:
 
 def header(tag: int, size: int) -> bytes:
     """The bytes ahead of a length-delimited payload."""
+    if tag < 0x80 and size < 0x80:
+        return bytes((tag, size))
     out = bytearray()
     for number in (tag, size):
         while number > 0x7F:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from regraft.errors import Reason, RegraftError
 from regraft_service.ir import ops, tensors, traversal
@@ -83,14 +84,10 @@ def _tensor_problem(node: Node) -> str | None:
     return None
 
 
-_ITEM_SIZES: dict[int, int] = {}
-
-
+@cache
 def _item_size(number: int) -> int:
-    if number not in _ITEM_SIZES:
-        dtype = DType(number)
-        _ITEM_SIZES[number] = dtype.numpy.itemsize if dtype.is_data else 0
-    return _ITEM_SIZES[number]
+    dtype = DType(number)
+    return dtype.numpy.itemsize if dtype.is_data else 0
 
 
 def find_cycle(graph: Graph) -> list[Node]:

@@ -26,8 +26,6 @@ ARG = "<arg>"
 RETURN = "<return>"
 """The op of a function's result: a consumer that is not among the graph's nodes."""
 
-_UNSET: Any = object()
-
 
 class Value(NamedTuple):
     """One output tensor of a node."""
@@ -68,7 +66,7 @@ class Node:
     """An op with its edges. Attrs, device and unknown fields stay in `proto`."""
 
     __slots__ = (
-        "_output_types",
+        "_types",
         "controls",
         "dependents",
         "fresh",
@@ -99,7 +97,7 @@ class Node:
         """Whether the name, op or inputs in `proto` are out of date."""
         self.fresh = False
         """Whether an editor made it, so that it has no place in the file's order yet."""
-        self._output_types: list[DType | None] | None = _UNSET
+        self._types: tuple[ops.Types, ops.Types] | None = None
 
     @property
     def out(self) -> Value:
@@ -140,27 +138,26 @@ class Node:
         return self.graph.module.signature(self.op)
 
     @property
-    def input_types(self) -> list[DType | None] | None:
+    def input_types(self) -> ops.Types:
         """The dtypes that the op expects, or None if that is not known."""
-        if self.op == RETURN:
-            return [self.attr("T")]
-        signature = self.graph.module.signature(self.op)
-        return signature.expand(signature.inputs, self.proto.attr) if signature else None
+        return (self._types or self._find_types())[0]
 
     @property
-    def output_types(self) -> list[DType | None] | None:
-        if self._output_types is _UNSET:
-            if self.op == ARG:
-                self._output_types = [self.attr("T")] if self.port_names is None else None
-            else:
-                signature = self.graph.module.signature(self.op)
-                self._output_types = (
-                    signature.expand(signature.outputs, self.proto.attr) if signature else None
-                )
-        return self._output_types
+    def output_types(self) -> ops.Types:
+        return (self._types or self._find_types())[1]
+
+    def _find_types(self) -> tuple[ops.Types, ops.Types]:
+        if signature := self.graph.module.signature(self.op):
+            self._types = signature.types(self.proto.attr)
+        elif self.op == RETURN:
+            self._types = [self.attr("T")], None
+        else:
+            is_plain_arg = self.op == ARG and self.port_names is None
+            self._types = None, [self.attr("T")] if is_plain_arg else None
+        return self._types
 
     def forget_types(self) -> None:
-        self._output_types = _UNSET
+        self._types = None
 
     def attr(self, name: str, default: Any = None) -> Any:
         """The attr's value (see `attrs`), else the op's default for it, else `default`."""

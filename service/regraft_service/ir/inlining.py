@@ -56,6 +56,9 @@ def expand_body(
         bound.get(v) or Value(copies[v.node], v.port) for v in (r.inputs[0] for r in body.returns)
     ]
     for node, copy in copies.items():
+        if graph.function is None:
+            # A run ignores the shapes recorded in a function, but an import enforces these.
+            edit.remove_attr(copy, "_output_shapes")
         if site.device and not copy.device:
             edit.set_device(copy, site.device)
         for control in node.controls:
@@ -98,6 +101,8 @@ def inline_calls(
     done = 0
     pending = graph.nodes(*ops.CALLS, *(op for op in graph.by_op if op in edit.module.functions))
     pending.reverse()
+    effects = [node for node in graph if node.has_effects] if pending else []
+    after_effects = set(traversal.downstream(effects))
     while pending:
         call = pending.pop()
         if not call.alive or not wanted(call):
@@ -105,6 +110,19 @@ def inline_calls(
         if reason := why_not_inline(call):
             edit.skip(call, reason)
             continue
-        pending += [node for node in reversed(inline_call(edit, call)) if callee(node)]
+        _await_ignored_inputs(edit, call, after_effects)
+        follows_effect, added = call in after_effects, inline_call(edit, call)
+        after_effects.update(added if follows_effect else ())
+        pending += [node for node in reversed(added) if callee(node)]
         done += 1
     return done
+
+
+def _await_ignored_inputs(edit: Editor, call: Node, after_effects: set[Node]) -> None:
+    """A call computes every input, so an Assert ahead of one that its body ignores runs."""
+    body = callee(call)
+    assert body is not None
+    read = traversal.upstream(body.returns[port] for port in call.used_ports)
+    for arg, value in zip(body.args, call.inputs, strict=True):
+        if arg not in read and value.node in after_effects and value not in edit.module.fed:
+            edit.add_control(call, edit.anchor(value))

@@ -41,6 +41,10 @@ RANDOM = frozenset(
 READ_ONLY = RANDOM | VARIABLES | {"ReadVariableOp", "ResourceGather", "ResourceGatherNd"}
 
 
+Types = list[DType | None] | None
+"""One dtype for each tensor; None where the attrs do not tell."""
+
+
 class Arg(NamedTuple):
     """One input or output argument, which may stand for a list of tensors."""
 
@@ -66,10 +70,23 @@ class Signature:
             a.name: a.default_value for a in op_def.attr if a.HasField("default_value")
         }
         self.function_attrs = [a.name for a in op_def.attr if a.type in ("func", "list(func)")]
+        args = (*self.inputs, *self.outputs)
+        has_lists = any(a.number_attr or a.type_list_attr for a in args)
+        self._type_attrs = None if has_lists else sorted({a.type_attr for a in args} - {""})
+        self._known_types: dict[tuple[int, ...], tuple[Types, Types]] = {}
         self.has_refs = any(a.is_ref for a in (*self.inputs, *self.outputs))
 
-    def expand(self, args: Sequence[Arg], attrs: Mapping[str, Any]) -> list[DType | None] | None:
-        """One dtype for each tensor of `args`; None where the attrs do not tell."""
+    def types(self, attrs: Mapping[str, Any]) -> tuple[Types, Types]:
+        """The dtypes of a node's inputs and outputs. The lists are shared, so leave them be."""
+        if self._type_attrs is None:
+            return self.expand(self.inputs, attrs), self.expand(self.outputs, attrs)
+        key = tuple([attrs[name].type if name in attrs else -1 for name in self._type_attrs])
+        if (known := self._known_types.get(key)) is None:
+            known = self.expand(self.inputs, attrs), self.expand(self.outputs, attrs)
+            self._known_types[key] = known
+        return known
+
+    def expand(self, args: Sequence[Arg], attrs: Mapping[str, Any]) -> Types:
         types: list[DType | None] = []
         for arg in args:
             group = self.expand_one(arg, attrs)
@@ -78,7 +95,7 @@ class Signature:
             types += group
         return types
 
-    def expand_one(self, arg: Arg, attrs: Mapping[str, Any]) -> list[DType | None] | None:
+    def expand_one(self, arg: Arg, attrs: Mapping[str, Any]) -> Types:
         _, number, type_attr, number_attr, type_list_attr, is_ref = arg
         offset = 100 if is_ref else 0
         if type_list_attr:

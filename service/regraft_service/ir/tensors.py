@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -119,7 +120,9 @@ def same_bits(a: Array, b: Array) -> bool:
     left, right = (np.frombuffer(raw_bytes(x), np.uint8) for x in (a, b))
     if left.ctypes.data == right.ctypes.data:
         return True
-    edges = [0, 256, *range(1 << 18, left.size, 1 << 18), left.size]
-    return all(
-        left[i:j].tobytes() == right[i:j].tobytes() for i, j in zip(edges, edges[1:], strict=False)
-    )
+    whole = left.size // 8 * 8
+    if left[whole:].tobytes() != right[whole:].tobytes():
+        return False
+    left, right = left[:whole].view(np.uint64), right[:whole].view(np.uint64)
+    edges = [0, 32, *range(1 << 17, left.size, 1 << 17), left.size]
+    return all((left[i:j] == right[i:j]).all() for i, j in itertools.pairwise(edges))

@@ -20,7 +20,7 @@ def prove(env: Environment) -> None:
         raise CannotRun("TensorFlow sees no GPU. Install regraft with its `gpu` extra")
     module = graphdef.to_module(GraphDef(versions={"producer": tf.version.GRAPH_DEF_VERSION}))
     edit = Editor(module)
-    matrix = edit.constant(np.float32([[1, 2], [3, 4]]), near=module.main)
+    matrix = edit.constant(np.array([[1, 2], [3, 4]], np.float32), near=module.main)
     product = edit.add("MatMul", [matrix, matrix], near=module.main)
     edit.set_device(product, f"/device:{env.device.upper()}:0")
     with Session(module.main, [product.out], (), env) as session:

@@ -37,6 +37,7 @@ class Environment:
     deadline: float = math.inf
     """On the monotonic clock."""
     _feeds: dict[tuple[object, ...], list[Array]] = field(default_factory=dict)
+    _places: dict[tuple[object, ...], tuple[Array, Array]] = field(default_factory=dict)
 
     @property
     def seconds_left(self) -> float:
@@ -44,6 +45,13 @@ class Environment:
 
     def feedable(self, weight: Array) -> Array:
         """An aligned copy of a weight, shared by every session that needs the same bits."""
+        place = (weight.ctypes.data, weight.dtype, weight.shape, weight.strides)
+        if place not in self._places:
+            # Holding the weight keeps its address from being used again.
+            self._places[place] = weight, self._aligned(weight)
+        return self._places[place][1]
+
+    def _aligned(self, weight: Array) -> Array:
         ends = weight.reshape(-1)[:: max(weight.size // 16, 1)].tobytes()
         similar = self._feeds.setdefault((weight.dtype, weight.shape, ends), [])
         for held in similar:

@@ -45,12 +45,15 @@ _OPTIONS = [
 async def serve(settings: Settings) -> None:
     stop = asyncio.Event()
     loop = asyncio.get_running_loop()
+
+    def on_client_gone() -> None:
+        loop.remove_reader(sys.stdin)
+        stop.set()
+
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     if settings.private:
-        loop.add_reader(
-            sys.stdin.fileno(), lambda: (loop.remove_reader(sys.stdin.fileno()), stop.set())
-        )
+        loop.add_reader(sys.stdin, on_client_gone)
     workers.prepare_forkserver(settings)
     with contextlib.closing(Spool(Path(settings.spool), settings.limits)) as spool:
         app = _App(settings, spool)

@@ -9,6 +9,7 @@ import shutil
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from regraft_service import handoff
 from regraft_service.server import logs
@@ -39,7 +40,7 @@ class Pool:
     def new_worker(self, gpu: Gpu | None) -> Worker:
         settings, folder = self._settings, self._spool.new_folder("worker")
         confine = settings.confinement != "off"
-        terms = handoff.Terms(folder, settings.limits, settings.allow_op, confine, gpu and gpu.uuid)
+        terms = handoff.Terms(folder, settings.limits, settings.allow_op, confine, gpu.uuid if gpu else None)
         return Worker(terms, self._metrics)
 
     def start(self, gpus: Sequence[Gpu]) -> None:
@@ -118,7 +119,7 @@ class Pool:
         released = self._released[worker] = asyncio.Event()
         self._idle.append(worker)
         self._dispatch()
-        done = asyncio.ensure_future(released.wait())
+        done: asyncio.Future[Any] = asyncio.ensure_future(released.wait())
         try:
             await asyncio.wait([done, worker.next_message()], return_when=asyncio.FIRST_COMPLETED)
             if worker in self._idle:

@@ -27,6 +27,9 @@ _PROCESSES = multiprocessing.get_context("forkserver")
 _CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGBUS, signal.SIGILL}
 _LONGEST_LINE = 256 << 20
 _MEMORY_POLL = 0.25
+_OUT_OF_MEMORY = (
+    "bad_alloc|ut of memory|Cannot allocate|Memory allocation|pthread_create|new thread"
+)
 
 
 def prepare_forkserver(settings: Settings) -> None:
@@ -77,7 +80,7 @@ class Worker:
         self.confined = hello["ready"]["confined"]
 
     def next_message(self) -> asyncio.Future[dict[str, Any] | None]:
-        """None once the process has ended. An idle worker says nothing, so that is all it can be."""
+        """None once the process has ended, which is all that an idle worker can say."""
         if self._next is None:
             self._next = asyncio.ensure_future(self._read())
         return self._next
@@ -135,7 +138,7 @@ class Worker:
         await asyncio.to_thread(self._process.join, 5)
         number, words = -(self._process.exitcode or 0), self._last_words()
         if re.search(
-            r"bad_alloc|[Oo]ut of memory|Cannot allocate|Memory allocation|pthread_create|can't start new thread",
+            _OUT_OF_MEMORY,
             words,
         ):
             raise self._died_of("memory", self._out_of_memory())

@@ -13,6 +13,7 @@ from regraft_service import handoff
 from regraft_service.formats.writing import Bundle
 from regraft_service.ir.weights import Span
 from regraft_service.runtime.environment import Environment
+from regraft_service.validation.findings import Will
 
 Send = Callable[[dict[str, Any]], None]
 
@@ -55,7 +56,7 @@ class Outbox:
 
     def will_maker(
         self, outcome: Callable[[Report], handoff.Outcome], env: Environment
-    ) -> Callable[[Verdict, str], None]:
+    ) -> Will:
         """What validation calls before each run that may take the process down."""
         written: dict[tuple[Verdict, str], dict[str, Any]] = {}
         latest: list[tuple[Verdict, str]] = []

@@ -94,7 +94,7 @@ def _grants(folder: Path, gpu: bool) -> Iterator[tuple[str, int]]:
 
 
 def _deny_sockets(allow_unix: bool) -> bool:
-    """Landlock covers TCP alone. This refuses to make any socket, except the local kind for CUDA."""
+    """Landlock covers TCP alone. This refuses every socket, but for the local kind for CUDA."""
     if platform.machine() not in _ARCHITECTURES:
         return False
     audit, socket_call, io_uring_call = _ARCHITECTURES[platform.machine()]

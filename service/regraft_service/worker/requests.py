@@ -93,7 +93,7 @@ def hints_of(validation: pb.Validation) -> Hints:
 
 
 def environments(device: int, env: Environment) -> list[Environment]:
-    """One for each device that the request wants, the main one first. `env` has the worker's best."""
+    """One for each device that the request wants. `env` has the worker's best."""
     if device in (pb.DEVICE_GPU, pb.DEVICE_BOTH) and env.device != "gpu":
         raise RegraftError(
             Reason.NO_DEVICE, "this server has no GPU. Leave the device out, or use a GPU server."

@@ -50,14 +50,7 @@ def inline(edit: Editor, call: Node, awaited: Collection[int]) -> None:
     if awaited:
         read = traversal.upstream(body.returns[port] for port in call.used_ports)
         keep_waiting(edit, call, [call.inputs[s] for s in awaited if body.args[s] not in read])
-    for value in call.inputs:
-        # Made now, so that none of the body's own nodes is taken for the anchor that it waits for.
-        if value not in edit.module.fed:
-            edit.anchor(value)
-    for node in inlining.inline_call(edit, call):
-        # A run ignores the shapes recorded in a function, but an import enforces the main graph's.
-        if node.graph.function is None:
-            edit.remove_attr(node, "_output_shapes")
+    inlining.inline_call(edit, call)
 
 
 def _callees_first(sites: dict[Graph, list[Node]]) -> list[Graph]:

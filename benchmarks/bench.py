@@ -1,0 +1,203 @@
+"""regraft through a server on loopback, beside GTT and Grappler called in process: `make bench`."""
+
+import argparse
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+sys.path.insert(1, str(Path(__file__).parents[1] / "tests"))
+
+import models
+import peers
+import psutil
+
+import regraft
+from support.servers import Server, serve
+
+SWAP = "rename_op(old_op_name=AddV2, new_op_name=Add)"
+RACES = [
+    ("encoder", SWAP, False),
+    ("encoder", "optimize", False),
+    ("resnet50", "optimize", False),
+    ("100k_nodes", "optimize", False),
+    ("encoder", "optimize", True),
+]
+SECTIONS = ("races", "inference", "overhead", "scaling")
+
+
+class Bench:
+    def __init__(self, server: Server, client: regraft.Client, folder: Path, rounds: int) -> None:
+        self.server, self.client, self.folder, self.rounds = server, client, folder, rounds
+
+    def model(self, name: str) -> Path:
+        path = self.folder / f"{name}.pb"
+        if not path.exists():
+            peers.apart(models.build, name, path)
+        return path
+
+    def result(self, name: str, maker: str) -> Path:
+        return self.folder / f"{name}.by-{maker}.pb"
+
+    def job(self, name: str, pipeline: str, validate: bool, maker: str = "regraft") -> None:
+        result = self.client.transform(
+            self.model(name), pipeline, inputs=["x"], outputs=["Identity"], validate=validate
+        )
+        result.save(self.result(name, maker))
+        assert result.report.verdict == ("equivalent" if validate else "unverified"), result.report
+
+    def timed(self, work: Callable[[], Any]) -> float:
+        time.sleep(0.5)  # A server that is not under load has its next worker waiting.
+        return peers.seconds(work)
+
+    def races(self) -> None:
+        print("File to file, against the faster peer, which validates nothing")
+        theirs: dict[tuple[str, str], dict[str, float]] = {}
+        for name, pipeline, validate in RACES:
+            rivals = [peers.gtt, peers.grappler] if pipeline == "optimize" else [peers.gtt]
+            times = theirs[name, pipeline] = theirs.get((name, pipeline)) or {
+                rival.__name__: statistics.median(
+                    peers.apart(
+                        rival, self.model(name), pipeline, self.result(name, rival.__name__)
+                    )
+                    for _ in range(self.rounds)
+                )
+                for rival in rivals
+            }
+            job = partial(self.job, name, pipeline, validate)
+            ours, peer = (
+                statistics.median(self.timed(job) for _ in range(self.rounds)),
+                min(times, key=times.__getitem__),
+            )
+            growth = self.growth(job) / self.model(name).stat().st_size
+            label = f"{name}, {pipeline.partition('(')[0]}{', validated' * validate}"
+            print(
+                f"  {label:30} {times[peer] / ours:4.1f}x {peer} ({ours:.2f} s against "
+                f"{times[peer]:.2f} s), growth {growth:.2f}x the model"
+            )
+
+    def growth(self, work: Callable[[], Any]) -> int:
+        """The peak rise in the private memory of the server and its workers."""
+        time.sleep(0.5)
+        peak = start = self.server.private_memory()
+        thread = threading.Thread(target=work)
+        thread.start()
+        while thread.is_alive():
+            peak = max(peak, self.server.private_memory())
+            time.sleep(0.02)
+        return peak - start
+
+    def inference(self) -> None:
+        print("Each optimized model under stock TensorFlow: time to first inference, then latency")
+        for name in ("encoder", "resnet50"):
+            makers = {maker: self.result(name, maker) for maker in ("regraft", "gtt", "grappler")}
+            for maker, path in {"original": self.model(name), **makers}.items():
+                first, later = peers.apart(peers.inference, path)
+                print(f"  {name:9} {maker:9} {first:6.2f} s {1000 * later:7.1f} ms")
+
+    def overhead(self) -> None:
+        tiny = partial(self.job, "tiny", "optimize", True)
+        floor = peers.apart(peers.two_runs_and_a_fork, self.model("tiny"))
+        ours = statistics.median(self.timed(tiny) for _ in range(9))
+        print(
+            f"A tiny validated request: {ours / floor:.1f}x two runs and a fork "
+            f"({1000 * ours:.0f} ms against {1000 * floor:.0f} ms)"
+        )
+        for name in ("tiny", "encoder"):
+            words = [
+                sys.executable,
+                "-m",
+                "regraft",
+                "transform",
+                self.model(name),
+                "-o",
+                self.result(name, "cli"),
+                "-t",
+                SWAP,
+                "--no-validate",
+                "--server",
+                self.server.address,
+            ]
+            client, peak = (
+                psutil.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL),
+                0,
+            )
+            while client.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    peak = max(peak, client.memory_info().rss)
+                time.sleep(0.01)
+            print(f"The client's peak memory for {name}: {peak / 1e6:.0f} MB")
+        with regraft.local(1) as one:
+            rates = [self.throughput(client) for client in (one, self.client)]
+        print(
+            f"Two workers against one: {rates[1] / rates[0]:.2f}x ({rates[1]:.2f} against "
+            f"{rates[0]:.2f} jobs a second)"
+        )
+
+    def throughput(self, client: regraft.Client, jobs: int = 16) -> float:
+        work = partial(client.transform, pipeline="optimize", validate=False)
+        paths = [self.model("10k_nodes")] * jobs
+        with ThreadPoolExecutor(4) as pool:
+            return jobs / self.timed(lambda: list(pool.map(work, paths)))
+
+    def scaling(self, steps: list[str]) -> None:
+        print("Time for ten times the nodes, and for ten times the bytes")
+        rewrite = partial(self.client.transform, validate=False)
+        jobs: dict[str, Callable[[Path], Any]] = {
+            "inspect": self.client.inspect,
+            "optimize, validated": self.client.transform,
+        }
+        jobs |= {step: partial(rewrite, pipeline=step) for step in steps}
+        for label, work in jobs.items():
+            pairs = [
+                [peers.seconds(partial(work, self.model(name))) for name in pair]
+                for pair in (("10k_nodes", "100k_nodes"), ("40_mb", "400_mb"))
+            ]
+            print(
+                f"  {label:30}",
+                "  ".join(f"{b / a:4.1f}x ({a:.2f} to {b:.2f} s)" for a, b in pairs),
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=SECTIONS,
+        default=SECTIONS,
+        help="inference needs races to have run",
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--steps", nargs="*", default=["optimize", SWAP], help="pipelines for scaling"
+    )
+    parser.add_argument(
+        "--folder", type=Path, default=Path("out/bench"), help="where models are kept"
+    )
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    sys.stdout.reconfigure(line_buffering=True)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        serve(Path(scratch), "--workers=2") as server,
+        regraft.Client(server.address) as client,
+    ):
+        bench = Bench(server, client, args.folder, args.rounds)
+        for section in args.only:
+            bench.scaling(args.steps) if section == "scaling" else getattr(bench, section)()
+
+
+if __name__ == "__main__":
+    main()

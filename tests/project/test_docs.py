@@ -1,0 +1,86 @@
+"""The README's commands, the examples, and the pages that repeat what the code says."""
+
+import dataclasses
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import regraft
+from regraft_service.limits import Limits, flag
+from support.servers import ROOT
+
+README = (ROOT / "README.md").read_text()
+EXAMPLES = {
+    "swap_op": "[-0.632  0.     2.   ]",
+    "copy_subgraph": "[16. 36.]",
+    "replace_custom_op": "equivalent",
+    "replace_matmul": "latency",
+    "list_connections": "Relu Relu@__inference",
+    "function_to_graph": "['Placeholder', 'Const', 'Mul', 'Const', 'AddV2'] [3. 5.]",
+}
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+
+
+def test_the_readmes_commands_and_snippet_run(server, tmp_path):
+    bin_folder = Path(sys.executable).parent
+    environment = os.environ | {
+        "PATH": f"{bin_folder}:{os.environ['PATH']}",
+        "REGRAFT_SERVER": server.address,
+    }
+
+    def run(*words):
+        done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    # `make test` is what is running now, and has set the environment up.
+    assert re.findall(r"^make (\w+)", blocks("sh")[0], re.MULTILINE) == ["demo", "test"]
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    venv = bin_folder.parent
+    assert "\nequivalent " in run(
+        "make", "-f", ROOT / "Makefile", f"VENV={venv}", "-o", f"{venv}/.product", "demo"
+    )
+    shown = run("bash", "-e", "-c", "".join(blocks("bash")))
+    assert "float32[?,32,32,3]" in shown and "\nchanged " in shown and "\nequivalent " in shown
+    assert run(sys.executable, "-c", "".join(blocks("python"))) == "equivalent\n"
+
+
+@pytest.mark.parametrize(
+    "name", sorted({p.stem for p in ROOT.glob("examples/*.py")} - {"make_model"})
+)
+def test_an_example_prints_what_it_sets_out_to(server, name, capsys, monkeypatch):
+    # The shared server stands in for a private one, which would take ten seconds to start.
+    monkeypatch.setattr(regraft, "local", lambda: regraft.Client(server.address))
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    assert EXAMPLES[name] in capsys.readouterr().out
+
+
+def test_the_transform_reference_is_what_make_docs_writes():
+    reference = runpy.run_path(str(ROOT / "scripts/transform_reference.py"))["reference"]
+    assert reference() == (ROOT / "docs/transforms.md").read_text()
+
+
+def test_every_limit_and_reason_is_documented():
+    deploy, client = ((ROOT / "docs" / name).read_text() for name in ("deploy.md", "client.md"))
+    for limit in dataclasses.fields(Limits):
+        amount = Limits.format(limit.name, limit.default).split()[0].removesuffix(".0")
+        assert f"| `{flag(limit.name)}` | {amount}" in deploy
+    assert [reason for reason in regraft.Reason if f"`{reason}`" not in client] == []
+
+
+def test_links_lead_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [
+        (page, link)
+        for page in pages
+        for link in re.findall(r"\]\((?!http|#)([^)#\s]+)", page.read_text())
+    ]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
