@@ -255,3 +255,12 @@ def test_a_lossy_step_is_judged_by_the_scores_ahead_of_a_ranking(client):
     graph = model(lambda x: tf.nn.top_k(x @ weights(4, 600), 100).indices)
     report = client.transform(graph, "quantize_weights", check=False).report
     assert_verdict(report, "approximate", "within the budget")
+
+
+def test_a_factor_of_unknown_shape_lets_its_loop_end(compare):
+    def pyramid(x, k):
+        factor = tf.placeholder(tf.float32, None, name="factor")
+        last = tf.while_loop(lambda s: s > 1, lambda s: tf.reshape(s * factor, ()), [100.0])
+        return (x + x if k else x * 2) * last
+
+    assert_verdict(compare(pyramid, True, False, v1=True), "equivalent", "on 4 probes")

@@ -198,6 +198,9 @@ def _float_bounds(
         domain.bounds, domain.steers = (0.0, 0.2), True
     elif domain.shape == () and _feeds_a_loop(readers, side):
         domain.bounds, domain.steers = (12, 24) if "size" in name else (0.5, 0.8), True
+    elif domain.shape is None and re.search("size|factor|scale", name) and _ends_a_loop(value):
+        domain.bounds, domain.steers = (12, 24) if "size" in name else (0.5, 0.8), True
+        domain.guesses.append(())
     elif any((node.op, slot) in _POSITIVE for node, slot in readers):
         domain.bounds = (0.25, 4.0)
 
@@ -219,6 +222,19 @@ def _feeds_a_loop(readers: list[tuple[Node, int]], side: Side) -> bool:
         return False
     reached = traversal.downstream([node for node, _ in readers], controls=False)
     return any(node.op in ops.WHILES or node.op in ("LoopCond", "Range") for node in reached)
+
+
+def _ends_a_loop(value: Value) -> bool:
+    """Whether its values, and not just its shape, reach a TF1 loop's condition."""
+    stack, seen = list(value.users), set[Node]()
+    while stack:
+        node = stack.pop()
+        if node.op == "LoopCond":
+            return True
+        if node not in seen and node.op not in ("Shape", "ShapeN", "Size", "Rank"):
+            seen.add(node)
+            stack += node.users
+    return False
 
 
 def _guess_shapes(domain: Domain, value: Value, side: Side) -> None:
