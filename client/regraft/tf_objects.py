@@ -83,8 +83,8 @@ def export(model: Any, folder: Path) -> None:
 
 
 def _signatures(module: Any) -> Any:
-    """Those that it was loaded with, else each method that has an input_signature."""
-    if hasattr(module, "signatures") or hasattr(module, "_default_save_signature"):
+    """Those that it was loaded with, or Keras's own, else each method with an input_signature."""
+    if hasattr(module, "signatures") or hasattr(module, "trainable_weights"):
         return getattr(module, "signatures", None)
     members = {
         **{k: v for kind in type(module).__mro__[::-1] for k, v in vars(kind).items()},

@@ -20,7 +20,8 @@ def diamond():
             product = tf.matmul(x, tf.constant(weights(4, 6), name="kernel"), name="product")
             left, right = tf.split(product, 2, 1, name="halves")
         with tf.control_dependencies([product]):
-            tf.add(tf.tanh(left, name="squash"), right, name="y")
+            squashed = tf.tanh(left, name="squash")
+        tf.add(squashed, right, name="y")
 
     return graph_of(build, (None, 4))
 
@@ -64,7 +65,7 @@ def test_queries_narrow_the_nodes(found):
         "block/kernel",
     ]
     assert list(found.downstream("squash").nodes) == ["squash", "y"]
-    assert list(found.path("y", "x").nodes) == ["x", "block/product", "y"]
+    assert list(found.path("y", "x").nodes) == ["x", "block/product", "block/halves", "y"]
     assert found.select(name="y").strip_scopes().connections["y"]["inputs"] == [
         "squash:0",
         "halves:1",

@@ -146,5 +146,5 @@ def test_what_is_ahead_of_an_unknown_op_is_still_validated(client):
     graph.node.add(name="y", op="NobodyKnows", input=["inner"])
     sound = client.transform(graph, "optimize").report
     assert sound.verdict == "unverified" and "NobodyKnows" in sound.reason
-    assert [check.name for check in sound.checks] == ["inner"]
+    assert (sound.checks[0].name, sound.checks[0].passed) == ("inner", True)
     assert client.transform(graph, "hazard_wrong_tanh", check=False).report.verdict == "diverged"

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -54,10 +55,11 @@ def test_cancelling_a_task_kills_its_worker(server):
 
 def test_killed_workers_and_forkserver_are_replaced_and_sigterm_drains(tmp_path):
     with serve(tmp_path, hazards=True) as server, regraft.Client(server.address) as client:
-        eventually(lambda: client.transform(relu_graph()) and server.workers())
+        eventually(server.workers)
         for process in server.descendants():
-            if "forkserver" in " ".join(process.cmdline()):
-                process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "forkserver" in " ".join(process.cmdline()):
+                    process.kill()
         eventually(
             lambda: (
                 server.metric("regraft_worker_deaths_total")

@@ -118,7 +118,7 @@ def test_a_clip_that_no_probe_reaches_is_still_tried(client):
     report = with_rule(
         client, named(lambda x: tf.nn.relu6(tf.sin(x))), "rule oops: Relu6(x) => Relu(x);"
     )
-    assert report.verdict == "unverified" and "larger than the probes" in report.reason
+    assert report.verdict == "unverified" and "'Relu6' differs on values" in report.reason
 
 
 @pytest.mark.parametrize("v1", [False, True])
@@ -227,3 +227,23 @@ def test_latency_and_a_full_import_are_there_on_request(client):
 
 def test_skipping_validation_is_unverified(client):
     assert client.transform(relu_graph(), validate=False).report.verdict == "unverified"
+
+
+def test_an_input_of_unknown_rank_is_probed_at_more_than_one(client):
+    last, second = (named(lambda x, a=axis: tf.cumsum(x, a), shape=None) for axis in (-1, 1))
+    assert client.compare(last, second).verdict == "diverged"
+
+
+def test_a_branch_that_writes_a_variable_is_seen_to_run(client):
+    def build(x):
+        mean = tf.Variable(tf.ones([4]), use_resource=True)
+
+        def update():
+            with tf.control_dependencies([mean.assign_sub(0.1 * (mean - x))]):
+                return x * 1
+
+        return tf.cond(tf.placeholder(tf.bool, ()), update, lambda: x - mean) * (
+            tf.constant(2.0) + 1
+        )
+
+    assert client.transform(named(build), "optimize", outputs="y").report.verdict == "equivalent"

@@ -29,7 +29,7 @@ def file_graph(folder, inside_function=False):
         with tf.control_dependencies([tf.io.write_file(str(folder / "planted"), "x")]):
             shifted = x + 1
         size = tf.strings.to_number(tf.io.read_file(str(folder / "secret")), tf.int32)
-        return tf.shape(tf.reshape(shifted, [size])) + size
+        return tf.shape(tf.fill([size], shifted[0])) + size
 
     return graph_of(
         lambda x: tf.identity((tf2.function(build) if inside_function else build)(x), "y")
@@ -47,7 +47,7 @@ def open_ways(address, folder):
 def test_the_allow_list_alone_keeps_a_graph_off_files(unconfined, tmp_path, inside_function):
     with regraft.Client(unconfined.address) as client:
         result = client.transform(file_graph(tmp_path, inside_function), "fold_constants optimize")
-        shapes = client.inspect(file_graph(tmp_path)).connections["Reshape"]["output_types"]
+        shapes = client.inspect(file_graph(tmp_path)).connections["Fill"]["output_types"]
     assert (
         result.report.verdict == "unverified"
         and "File, an op that this server does not run" in result.report.reason

@@ -118,6 +118,11 @@ def to_function_def(graph: Graph) -> FunctionDef:
 
 def add_mark(function: FunctionDef, name: str) -> str:
     """Add a node that runs exactly when the function does, and so shows that in a trace."""
+    # Lowering an If can drop a branch's control outputs, so its first nodes wait for this too.
+    arguments = {arg.name for arg in function.signature.input_arg}
+    for node in function.node_def:
+        if arguments.issuperset(node.input):
+            node.input.append(f"^{name}")
     mark = function.node_def.add(name=name, op="Const")
     mark.attr["dtype"].type = mark.attr["value"].tensor.dtype = BOOL
     function.signature.control_output.append(name)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from regraft.inspection import NodeInfo
 from regraft_service.inspection.summary import tensor_info
-from regraft_service.ir import attrs, ops
+from regraft_service.ir import attrs, ops, tensors
 from regraft_service.ir.graph import ARG, RETURN, Module, Node, Value
 from regraft_service.ir.tensors import Shape
 from regraft_service.runtime.environment import Environment
@@ -23,7 +23,15 @@ def shapes_of(values: Iterable[Value], env: Environment | None) -> dict[Value, S
     """Inferred, or else as the file recorded them. With no `env`, TensorFlow is not asked."""
     values = list(values)
     inferred = infer_shapes(values, env) if env else {}
-    return {v: shape if (shape := inferred.get(v)) is not None else _recorded(v) for v in values}
+    return {value: _best(inferred.get(value), value) for value in values}
+
+
+def _best(inferred: Shape, value: Value) -> Shape:
+    """Inside a function only the record knows the shapes of variables."""
+    if inferred is not None and None not in inferred:
+        return inferred
+    recorded = _recorded(value)
+    return tensors.merge(inferred, recorded) if tensors.fits(inferred, recorded) else inferred
 
 
 def _recorded(value: Value) -> Shape:

@@ -126,3 +126,17 @@ def same_bits(a: Array, b: Array) -> bool:
     left, right = left[:whole].view(np.uint64), right[:whole].view(np.uint64)
     edges = [0, 32, *range(1 << 17, left.size, 1 << 17), left.size]
     return all((left[i:j] == right[i:j]).all() for i, j in itertools.pairwise(edges))
+
+
+def fits(a: Shape, b: Shape) -> bool:
+    if a is None or b is None:
+        return True
+    return len(a) == len(b) and all(
+        x is None or y is None or x == y for x, y in zip(a, b, strict=True)
+    )
+
+
+def merge(a: Shape, b: Shape) -> Shape:
+    if a is None or b is None:
+        return b if a is None else a
+    return tuple(y if x is None else x for x, y in zip(a, b, strict=True))

@@ -9,7 +9,7 @@ from regraft_service.validation import coverage
 from regraft_service.validation.comparison import Terms, failure_of_result
 from regraft_service.validation.difference import rounding
 from regraft_service.validation.findings import Finding, Will
-from regraft_service.validation.hints import Hints, bad_hint, replayable
+from regraft_service.validation.hints import Hints, bad_hint, replayable, typed
 from regraft_service.validation.matching import Match
 from regraft_service.validation.sides import Side
 from regraft_service.validation.watches import Role, Watch
@@ -35,7 +35,8 @@ def check(before: Side, after: Side, terms: Terms, hints: Hints, will: Will) -> 
             got = side.run_outputs(sample)
         except CannotRun as error:
             return Finding(*failure_of_result(error, side))
-        for key, want in expected.items():
+        # An op that nothing defines has no dtype, so only the result can say what was meant.
+        for key, want in typed(expected, side.outputs).items():
             value = side.outputs[key]
             usual = rounding(value.dtype) if value.dtype else 0.0
             tolerance = hints.rounding if usual and hints.rounding is not None else usual

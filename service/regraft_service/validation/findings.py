@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -47,10 +48,13 @@ def worst(findings: Iterable[Finding]) -> Finding:
 
 
 class Will(Protocol):
-    """Says what the verdict is if TensorFlow crashes the process from now on."""
+    """Says what the verdict is if TensorFlow crashes the process from now on.
 
-    def __call__(self, verdict: Verdict, reason: str) -> None: ...
+    If `seconds` pass before the next will, the job ends as `unverified`.
+    """
+
+    def __call__(self, verdict: Verdict, reason: str, seconds: float = math.inf) -> None: ...
 
 
-def no_will(verdict: Verdict, reason: str) -> None:
+def no_will(verdict: Verdict, reason: str, seconds: float = math.inf) -> None:
     """For a caller that is not a worker, and has nobody to tell."""

@@ -52,8 +52,8 @@ class Hints:
             self,
             shapes=_rekey(self.shapes, inputs, "shapes"),
             ranges=_rekey(self.ranges, inputs, "ranges"),
-            feeds=[_typed(_rekey(s, inputs, "feeds"), inputs) for s in self.feeds],
-            expected=[_typed(_rekey(s, outputs, "expected"), outputs) for s in self.expected],
+            feeds=[typed(_rekey(s, inputs, "feeds"), inputs) for s in self.feeds],
+            expected=[typed(_rekey(s, outputs, "expected"), outputs) for s in self.expected],
         )
 
 
@@ -85,7 +85,7 @@ def _rekey(given: Mapping[str, T], values: Mapping[str, Value], what: str) -> di
     return keyed
 
 
-def _typed(sample: Sample, values: Mapping[str, Value]) -> Sample:
+def typed(sample: Sample, values: Mapping[str, Value]) -> Sample:
     return {key: _cast(key, array, values[key].dtype) for key, array in sample.items()}
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from regraft_service.ir import ops
-from regraft_service.ir.tensors import Shape
+from regraft_service.ir.tensors import Shape, fits, merge
 from regraft_service.validation import domains
 from regraft_service.validation.difference import difference
-from regraft_service.validation.probes import fits, merge, shape_text
+from regraft_service.validation.probes import shape_text
 from regraft_service.validation.sides import Side
 
 

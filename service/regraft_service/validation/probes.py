@@ -6,13 +6,13 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
 
 from regraft_service.ir.dtypes import BOOL
-from regraft_service.ir.tensors import Array, Shape
+from regraft_service.ir.tensors import Array, Shape, fits, merge
 from regraft_service.runtime.environment import CannotRun, NotAllowed
 from regraft_service.validation import domains, values
 from regraft_service.validation.hints import Hints, Sample, bad_hint
@@ -45,6 +45,8 @@ class _Layout:
     size: int = 5
     uneven: bool = False
     tame: bool = False
+    extra_axis: bool = False
+    """For inputs whose rank nothing settles, where axis 1 and axis -1 might otherwise be one."""
 
 
 class Prober:
@@ -118,6 +120,7 @@ class Prober:
         base = self._layout
         batch = (base.batch, 1, 3, base.batch)[index % 4]
         layouts = [
+            *[replace(base, extra_axis=True)] * (index % 4 == 3),
             _Layout(base.choice, batch, base.size, index % 4 == 2, base.tame),
             _Layout(base.choice, batch, base.size, False, base.tame),
             base,
@@ -214,6 +217,9 @@ class Prober:
             shape = options[
                 0 if self.domains[key].guesses[:1] == [()] else layout.choice % len(options)
             ]
+            domain = self.domains[key]
+            if layout.extra_axis and shape and domain.shape is None and not domain.guesses:
+                shape = (shape[0], 3, *shape[1:])
             has_batch = len(shape) != 3 or not self.domains[key].is_image or shape[-1] not in (1, 3)
             free = [axis for axis, size in enumerate(shape) if size is None]
             sizes = dict.fromkeys(free, layout.size)
@@ -244,20 +250,6 @@ class Prober:
                 self.domains[key], shape, index, position, rng, layout.size, layout.tame
             )
         return sample
-
-
-def fits(a: Shape, b: Shape) -> bool:
-    if a is None or b is None:
-        return True
-    return len(a) == len(b) and all(
-        x is None or y is None or x == y for x, y in zip(a, b, strict=True)
-    )
-
-
-def merge(a: Shape, b: Shape) -> Shape:
-    if a is None or b is None:
-        return b if a is None else a
-    return tuple(y if x is None else x for x, y in zip(a, b, strict=True))
 
 
 def shape_text(shape: Shape) -> str:

@@ -103,7 +103,7 @@ class Scope:
             else self.hints
         )
 
-        def quietly(verdict: Verdict, reason: str) -> None:
+        def quietly(verdict: Verdict, reason: str, seconds: float = 0) -> None:
             self.will(finding.verdict, finding.reason)
 
         def compare(first: int, last: int) -> Finding:

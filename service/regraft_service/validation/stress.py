@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 
@@ -20,6 +21,7 @@ from regraft_service.validation.findings import Finding
 from regraft_service.validation.hints import Sample
 from regraft_service.validation.sides import Side
 
+_GRAPPLER_SECONDS = 120
 _TIMING_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 2.0, 9, 200
 
 
@@ -31,7 +33,7 @@ def overflows(comparison: Comparison) -> Iterator[str]:
         for k in prober.free
         if prober.domains[k].dtype.is_floating and not prober.domains[k].steers
     ]
-    for what, low, high in (("large", 1, 4), ("tiny", -30, -8)) if keys else ():
+    for what, low, high in (("large", 2, 4), ("tiny", -30, -8)) if keys else ():
         rng = np.random.default_rng(comparison.hints.seed)
         extreme = sample | {
             key: _rescaled(sample[key], 10 ** rng.uniform(low, high, sample[key].shape))
@@ -63,9 +65,11 @@ def _rescaled(array: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 def under_optimizers(comparison: Comparison) -> Finding | None:
     """Run the result once with TensorFlow's defaults, to see that it neither hangs nor fails."""
     sample, feed = next(iter(comparison.samples.values())), not comparison.hints.full_import
-    comparison.will(
-        Verdict.INVALID, "TensorFlow crashes when it runs the result with its default optimizers."
-    )
+    # No timeout of TensorFlow's own can stop Grappler.
+    after = comparison.after
+    patience = _GRAPPLER_SECONDS + len(after.members) / 100 + 50 * after.slowest_run
+    crash = "TensorFlow crashes when it runs the result with its default optimizers."
+    comparison.will(Verdict.INVALID, crash, patience if feed else math.inf)
     try:
         _warm(comparison.after, sample, feed).close()
     except CannotRun as error:

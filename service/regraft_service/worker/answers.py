@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -54,9 +55,7 @@ class Outbox:
             self._file.flush()
         return path.relative_to(self.folder).as_posix(), offset, len(span)
 
-    def will_maker(
-        self, outcome: Callable[[Report], handoff.Outcome], env: Environment
-    ) -> Will:
+    def will_maker(self, outcome: Callable[[Report], handoff.Outcome], env: Environment) -> Will:
         """What validation calls before each run that may take the process down."""
         written: dict[tuple[Verdict, str], dict[str, Any]] = {}
         latest: list[tuple[Verdict, str]] = []
@@ -66,7 +65,7 @@ class Outbox:
                 written[verdict, reason] = dataclasses.asdict(outcome(Report(verdict, reason)))
             return written[verdict, reason]
 
-        def will(verdict: Verdict, reason: str) -> None:
+        def will(verdict: Verdict, reason: str, seconds: float = math.inf) -> None:
             if latest == [(verdict, reason)]:
                 return
             latest[:] = [(verdict, reason)]
@@ -76,7 +75,7 @@ class Outbox:
                 "shapes.",
             )
             if_late = plain(*((verdict, reason) if verdict is Verdict.DIVERGED else late))
-            seconds = _SPARE_TIME * env.seconds_left
+            seconds = min(seconds, _SPARE_TIME * env.seconds_left)
             self._send(
                 {
                     "will": {
