@@ -13,7 +13,7 @@ from regraft_service.ir.graph import RETURN, Node
 from regraft_service.validation.matching import Match
 from regraft_service.validation.sides import Side
 
-_MOST_PICTURES, _MOST_CHANGED, _MOST_NODES, _MOST_CANDIDATES = 6, 14, 24, 200
+_MOST_PICTURES, _MOST_CHANGED, _MOST_NODES, _MOST_CANDIDATES = 6, 8, 14, 200
 
 
 def neighbourhoods(match: Match, divergence: Divergence | None) -> list[Neighbourhood]:
