@@ -123,5 +123,7 @@ def _listed(place: Place) -> Iterator[Entry]:
         except RegraftError:
             message = f"{where}: 'out' must be a path inside the output folder, not '{name}'."
             raise RegraftError(Reason.BAD_ARGUMENT, message) from None
-        places: dict[str, Place] = {key: base / row[key] for key in ("rules", "checkpoint") if key in row}
+        places: dict[str, Place] = {
+            key: base / row[key] for key in ("rules", "checkpoint") if key in row
+        }
         yield Entry(name, model, {**row, **places}, base)

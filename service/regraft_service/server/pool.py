@@ -40,7 +40,9 @@ class Pool:
     def new_worker(self, gpu: Gpu | None) -> Worker:
         settings, folder = self._settings, self._spool.new_folder("worker")
         confine = settings.confinement != "off"
-        terms = handoff.Terms(folder, settings.limits, settings.allow_op, confine, gpu.uuid if gpu else None)
+        terms = handoff.Terms(
+            folder, settings.limits, settings.allow_op, confine, gpu.uuid if gpu else None
+        )
         return Worker(terms, self._metrics)
 
     def start(self, gpus: Sequence[Gpu]) -> None:
