@@ -7,6 +7,7 @@ from regraft.errors import RegraftError
 from support import stock
 from support.engine import apply, run_pipeline
 from support.graphs import count, graph_of, node_named, relu_graph
+from support.gtt import gtt
 
 RAMP = np.float32([-1, 0, 1, 2])
 
@@ -72,3 +73,10 @@ def test_rename_op_to_a_custom_op_keeps_the_output_names_inside_functions():
     after = apply("rename_op(old_op_name=Relu, new_op_name=MyRelu)", before)
     assert count(after, "MyRelu") == 1
     assert node_named(after, "Identity").input == ["Relu:activations:0"]
+
+
+def test_rename_op_agrees_with_gtt():
+    step = "rename_op(old_op_name=Relu, new_op_name=Elu)"
+    ours = apply(step, relu_graph())
+    assert count(ours, "Elu") == 1
+    stock.assert_same_outputs(gtt(step, relu_graph()), ours)

@@ -67,7 +67,10 @@ def assert_same(wanted, found, pipeline):
 def test_exact_pipelines_keep_the_outputs_and_optimize_is_idempotent(seed):
     case, rng = random_graph(seed), np.random.default_rng([seed, 1])
     ends = {"inputs": case.inputs, "outputs": case.outputs}
-    wanted = results(case.graph, case, stock.session_config())
+    try:
+        wanted = results(case.graph, case, stock.session_config())
+    except tf.errors.UnimplementedError as error:
+        pytest.skip(f"stock TensorFlow cannot run the original: {error.message[:80]}")
 
     steps = list(rng.choice(STEPS, rng.integers(1, 4)))
     pipeline = " ".join(steps if seed % 2 else [*steps[1:], "optimize"])

@@ -32,7 +32,7 @@ COLUMNS = (
     "tolerance",
 )
 _ALIASES = {"path": "model", "in_graph": "model", "out_graph": "out", "transforms": "pipeline"}
-_REMARKS = ("note", "notes", "comment", "comments", "description")
+_REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "description")
 
 Row = dict[str, Any]
 
@@ -89,7 +89,11 @@ def _csv(name: str, text: str) -> Iterator[tuple[str, Row]]:
                 f"{name}, line {start + 1 + reader.line_num}",
                 [cell.strip() for cell in raw],
             )
-            if not any(cells) or cells[0].startswith("#") or [_column(c) for c in cells] == columns:
+            if (
+                not any(cells)
+                or cells[0].startswith(("#", "```"))
+                or [_column(c) for c in cells] == columns
+            ):
                 continue
             if any(cell and (i >= len(columns) or not columns[i]) for i, cell in enumerate(cells)):
                 raise _bad(

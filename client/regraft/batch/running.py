@@ -92,8 +92,11 @@ class _Converter:
             if (shared and shared not in entry.settings) or error.reason is Reason.UNAUTHENTICATED:
                 raise  # It is no fault of this model's, and every other would fail the same way.
             record = Record(entry.name, "failed", str(error), reason=str(error.reason))
+        except Exception as error:  # Whatever one model does, the others are still converted.
+            message = f"{type(error).__name__}: {error}"
+            record = Record(entry.name, "failed", message, reason=str(Reason.INTERNAL))
         if not record.converted:
-            with contextlib.suppress(RegraftError):
+            with contextlib.suppress(RegraftError, ValueError):
                 if (self._out / entry.name).size() is not None:
                     record.message += " An earlier run's result is still there."
         return record
