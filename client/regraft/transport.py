@@ -170,7 +170,8 @@ class Transport:
                 ) from None
             except grpc.RpcError as failure:
                 error, asked = self._explain(failure, index, request_id, timeout)
-            outages += error.reason is Reason.UNAVAILABLE
+            # A busy server is a live one, so a dead replica beside it must not use up the retries.
+            outages = outages + 1 if error.reason is Reason.UNAVAILABLE else 0
             rounds, untried = divmod(tries + 1, len(self._stubs))
             pause = (
                 0.0
