@@ -12,7 +12,7 @@ from regraft_service.ir.graph import Graph, Node, Value
 from regraft_service.validation.matching import Match
 from regraft_service.validation.sides import Side
 
-_SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
+SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 # Their outputs' shapes depend on their inputs' values.
 _SHAPE_MAKERS = (
     "Where",
@@ -60,7 +60,7 @@ class Influence:
     def _spread(self, stack: list[Node]) -> None:
         while stack:
             node = stack.pop()
-            if node.op in _SHAPE_READERS and not self._free_shapes:
+            if node.op in SHAPE_READERS and not self._free_shapes:
                 continue
             for function in node.functions:
                 # A branch's arguments line up with the last inputs. A loop mixes them all.

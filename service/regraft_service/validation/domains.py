@@ -14,6 +14,7 @@ from regraft_service.runtime.environment import CannotRun
 from regraft_service.runtime.session import evaluate
 from regraft_service.runtime.shapes import infer_shapes
 from regraft_service.validation import payloads
+from regraft_service.validation.coverage import SHAPE_READERS
 from regraft_service.validation.sides import Side
 
 _CARRIERS = frozenset(
@@ -231,7 +232,7 @@ def _ends_a_loop(value: Value) -> bool:
         node = stack.pop()
         if node.op == "LoopCond":
             return True
-        if node not in seen and node.op not in ("Shape", "ShapeN", "Size", "Rank"):
+        if node not in seen and node.op not in SHAPE_READERS:
             seen.add(node)
             stack += node.users
     return False

@@ -12,14 +12,13 @@ from regraft_service.ir.graph import Node, Value
 from regraft_service.ir.tensors import Array
 from regraft_service.runtime.environment import CannotRun
 from regraft_service.validation import selecting, thresholds, tracing
-from regraft_service.validation.coverage import Influence, Reach, Reaches
+from regraft_service.validation.coverage import SHAPE_READERS, Influence, Reach, Reaches
 from regraft_service.validation.difference import difference, numbers
 from regraft_service.validation.hints import Sample
 from regraft_service.validation.matching import COPIES, Match
 from regraft_service.validation.sides import Side
 from regraft_service.validation.watches import CLEARLY, SHIFT_BLIND, Role, Watch, touched_nodes
 
-_BLIND = frozenset({"Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"})
 _ARITHMETIC = frozenset(
     "Add AddV2 AddN Sub Mul RealDiv BiasAdd MatMul Conv2D Reshape Transpose".split()
 )
@@ -77,7 +76,7 @@ def _masker(witness: Watch, match: Match, sample: Sample) -> str | None:
     while stack:
         source = stack.pop()
         for node in source.users:
-            if node in seen or node not in match.after.members or node.op in _BLIND:
+            if node in seen or node not in match.after.members or node.op in SHAPE_READERS:
                 continue
             seen.add(node)
             if errors.get(node, np.inf) > limit:

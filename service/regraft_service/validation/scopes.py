@@ -7,7 +7,7 @@ from dataclasses import replace
 from regraft.report import Verdict
 from regraft_service.ir.journal import Promise
 from regraft_service.runtime.environment import Environment
-from regraft_service.validation import expectations, gradient_check, stress
+from regraft_service.validation import conclusion, expectations, gradient_check, stress
 from regraft_service.validation.comparison import Comparison
 from regraft_service.validation.findings import Finding, Will, worst
 from regraft_service.validation.hints import Hints
@@ -79,7 +79,7 @@ class Scope:
         )
 
     def _measure(self, comparison: Comparison, start: int, end: int) -> Finding:
-        finding = comparison.run()
+        finding = conclusion.reach(comparison)
         if self.hints.gradients and finding.verdict is Verdict.EQUIVALENT:
             gradients = gradient_check.check(comparison)
             finding.gradient_checks = gradients.gradient_checks
@@ -110,7 +110,7 @@ class Scope:
             comparison = Comparison(
                 *self.history.pair(first, last, self.scope, self.env), replay, quietly
             )
-            found = comparison.run()
+            found = conclusion.reach(comparison)
             if self.hints.gradients and found.verdict is Verdict.EQUIVALENT:
                 return gradient_check.check(comparison)
             return found
