@@ -93,12 +93,48 @@ def test_unverified_warns_and_fails_only_under_strict(run, tmp_path):
         (["relu.pb", "--rules", "none.rules"], "cannot read none.rules"),
         (["relu.pb", "--report", "relu.pb"], "named both as a model"),
         (["relu.pb", "--server", "unix:nobody"], "cannot reach a regraft server"),
+        (["relu.pb", "--report", "r.txt"], "end the name in .html"),
+        (["relu.pb", "-t", "freeze", "optimize"], "quotes around the pipeline"),
+        (["relu.pb", "--in_graph=tanh.pb"], "both 'tanh.pb' and 'relu.pb'"),
+        (["relu.pb", "--rules", "a.rules", "--rules", "b.rules"], "takes one file"),
+        (["relu.pb", "--tls"], "cannot reach a regraft server"),
     ],
 )
 def test_bad_input_is_one_message_and_exit_2(run, tmp_path, words, message):
     done = run("transform", *words, "-o", "out.pb")
     assert done.returncode == 2 and message in done.stderr and len(done.stderr.splitlines()) == 1
     assert not (tmp_path / "out.pb").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("transform relu.pb out.pb", "Put -o before the output"),
+        ("transform relu.pb -o out.tflite", "does not write a model as .tflite"),
+        ("transform relu.pb -o -", "cannot go to standard output"),
+        ("batch relu.pb tanh.pb -o out", "quotes around a glob"),
+        ("batch . -o out --storage-option anon", "takes KEY=VALUE"),
+        ("inspect relu.pb --json --dot", "choose one"),
+        ("rules check empty.pb", "empty.pb has no rules"),
+    ],
+)
+def test_a_mistaken_command_says_what_to_type_and_writes_nothing(run, tmp_path, line, message):
+    before = sorted(tmp_path.iterdir())
+    done = run(*line.split())
+    assert done.returncode == 2 and message in done.stderr and sorted(tmp_path.iterdir()) == before
+
+
+def test_every_part_of_a_repeated_pipeline_flag_runs(run, tmp_path):
+    parts = ["-t", "replace_op(old=Relu, new=Elu) # smooth", "-t", "prefix_names(prefix=p)"]
+    assert run("transform", "relu.pb", "-o", "out.pbtxt", *parts).returncode == 0
+    written = (tmp_path / "out.pbtxt").read_text()
+    assert 'op: "Elu"' in written and 'name: "p/y"' in written
+
+
+def test_an_empty_pipeline_wraps_a_graph_in_a_folder_whatever_its_name(run, tmp_path):
+    (tmp_path / "v1.0").mkdir()
+    done = run("transform", "relu.pb", "-o", "v1.0", "-t", "")
+    assert "optimize" not in done.stdout and (tmp_path / "v1.0/saved_model.pb").exists()
 
 
 def test_rules_check_prints_a_counterexample(run, tmp_path):

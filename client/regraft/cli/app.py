@@ -10,6 +10,7 @@ import typer
 
 from regraft import private
 from regraft.cli import batching, looking, output, rewriting
+from regraft.cli.options import option
 from regraft.errors import Reason, RegraftError
 from regraft.version import __version__
 
@@ -26,7 +27,7 @@ rules = typer.Typer(help="Work with rule files.", no_args_is_help=True)
 
 @app.callback(invoke_without_command=True)
 def _root(
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    version: Annotated[bool, option("--version", "", "Print the version.")] = False,
 ) -> None:
     """Rewrite TensorFlow graphs, with evidence of whether they still compute the same thing."""
     if version:
@@ -40,11 +41,12 @@ def serve(context: typer.Context) -> None:
     os.execv(command[0], command)
 
 
-app.command()(rewriting.transform)
+_OWN_ADVICE = {"allow_extra_args": True}  # These commands refuse them, and say what was meant.
+app.command(context_settings=_OWN_ADVICE)(rewriting.transform)
 app.command()(rewriting.compare)
 app.command()(looking.inspect)
 app.command()(looking.transforms)
-app.command()(batching.batch)
+app.command(context_settings=_OWN_ADVICE)(batching.batch)
 app.command(
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
     add_help_option=False,
@@ -56,6 +58,7 @@ rules.command("check")(looking.check_rules)
 def main() -> None:
     # By way of an exception, so that half-written files and a private server are cleaned up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log repeats what our error says.
     try:
         _refuse_both_distributions()
         app(_as_gtt_means(sys.argv[1:]), "regraft")

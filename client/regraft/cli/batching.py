@@ -10,108 +10,72 @@ from regraft.cli import options as o
 from regraft.cli import output
 
 
+@o.with_groups
 def batch(
+    context: typer.Context,
+    *,
     source: Annotated[
         str,
-        typer.Argument(
-            metavar="IN",
-            help="A folder, a quoted glob, or a manifest (CSV, JSON Lines, YAML); a path or a URL.",
-            show_default=False,
+        o.argument(
+            "IN",
+            "A folder, a quoted glob, or a manifest (CSV, JSON, JSONL, YAML); a path or a URL.",
         ),
     ],
-    out: Annotated[
-        str,
-        typer.Option(
-            "-o",
-            "--out",
-            metavar="OUT",
-            help="The folder or URL that will mirror IN.",
-            show_default=False,
-        ),
-    ],
-    pipeline: Annotated[
-        str,
-        typer.Option(
-            "-t",
-            "--transforms",
-            metavar="PIPELINE",
-            help="The transforms, or @FILE, where a manifest gives none.",
-        ),
-    ] = "optimize",
+    out: Annotated[str, o.option("-o --out", "OUT", "The folder or URL that will mirror IN.")],
+    pipeline: o.Pipeline = None,
     shard: Annotated[
         o.Text,
-        typer.Option(
+        o.option(
             "--shard",
-            metavar="I/N",
-            help="Do part I of N, counted from 0. With N alone, I is JOB_COMPLETION_INDEX.",
-            show_default=False,
+            "I/N",
+            "Do part I of N, counted from 0. With N alone, I is JOB_COMPLETION_INDEX.",
         ),
     ] = None,
     jobs: Annotated[
-        Optional[int],
-        typer.Option("--jobs", "-j", min=1, help="Models in progress at once.", show_default=False),
+        Optional[int], o.option("--jobs -j", "N", "Models in progress at once.", min=1)
     ] = None,
     storage_option: Annotated[
         o.Texts,
-        typer.Option(
-            "--storage-option",
-            metavar="KEY=VALUE",
-            help="For fsspec, such as endpoint_url. May repeat.",
-            show_default=False,
-        ),
+        o.option("--storage-option", "KEY=VALUE", "For fsspec, such as endpoint_url. May repeat."),
     ] = None,
     rules: o.Rules = None,
-    tolerance: o.Tolerance = None,
-    rounding: o.Rounding = None,
-    gradients: o.Gradients = False,
-    device: o.Device = None,
-    strict: o.Strict = False,
+    validation: o.Validation,
     no_validate: o.NoValidate = False,
-    server: o.Server = None,
-    timeout: o.Timeout = None,
-    token_file: o.TokenFile = None,
-    tls: o.Tls = False,
-    ca_file: o.CaFile = None,
-    cert_file: o.CertFile = None,
-    key_file: o.KeyFile = None,
+    server: o.Server,
 ) -> None:
     """Convert many models. A second run does only what is missing or has changed.
 
-    Exits 1 if any model was not converted.
+    A manifest's settings win over the flags. Exits 1 if any model was not converted.
     """
-    given = dict(locals())
     from regraft import batch as batches  # fsspec is slow to import for `--help`.
     from regraft import samples
 
-    part, pipeline, rule_text = (
-        _shard(shard),
-        o.pipeline_text(pipeline),
-        rules and o.read_text(rules),
-    )
+    o.refuse_extra(context, "Put quotes around a glob, and around the pipeline.")
+    part, steps, rule_text = _shard(shard), o.pipeline_text(pipeline), o.rules_text(rules)
     storage = {
         key: samples.parse_value(text) if text.lower() in ("true", "false") else text
         for key, text in o.pairs(storage_option).items()
     }
+    if "" in storage:
+        raise o.usage("--storage-option takes KEY=VALUE, such as anon=true.")
     entries = batches.find_entries(source, out, storage)
-    with output.progress_bar("starting") as progress, o.connect(given, jobs) as client:
-        client.capabilities(timeout=timeout)  # A server that is down is one error, not one a model.
+    with output.progress_bar("starting") as progress, server.connect(jobs) as client:
+        # A server that is down is one error, not one a model.
+        client.capabilities(timeout=server.timeout)
         summary = batches.run_batch(
             client,
             entries,
             out,
-            pipeline,
+            steps,
             shard=part,
             jobs=jobs or max(min(os.cpu_count() or 1, 16), 4),
-            strict=strict,
+            strict=validation.strict,
             storage_options=storage,
             progress=progress,
             rules=rule_text,
-            tolerance=tolerance,
-            rounding=rounding,
-            gradients=gradients,
-            device=device,
             validate=not no_validate,
-            timeout=timeout,
+            timeout=server.timeout,
+            **validation.arguments(),
         )
     output.show(summary.text())
     if summary.failed:

@@ -1,9 +1,10 @@
 """`regraft inspect`, `regraft transforms` and `regraft rules check`."""
 
+import functools
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any, Optional
+from typing import Annotated, Optional
 
 import typer
 
@@ -13,72 +14,58 @@ from regraft.cli import output
 from regraft.errors import Reason, RegraftError, did_you_mean
 from regraft.render import terminal
 
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Json = Annotated[bool, o.option("--json", "", "Print JSON.")]
+_query = functools.partial(o.option, panel="Connections")
 
 
-def _query(*names: str, **settings: Any) -> Any:
-    return typer.Option(*names, rich_help_panel="Connections", show_default=False, **settings)
-
-
+@o.with_groups
 def inspect(
-    model: Annotated[
-        Path, typer.Argument(help="A graph, MetaGraph, SavedModel or archive.", show_default=False)
-    ],
+    *,
+    model: Annotated[Path, o.argument("MODEL", "A graph, MetaGraph, SavedModel or archive.")],
     as_json: Json = False,
-    dot: Annotated[bool, typer.Option("--dot", help="Print the connections for Graphviz.")] = False,
+    dot: Annotated[bool, o.option("--dot", "", "Print the connections for Graphviz.")] = False,
     connections: Annotated[
-        bool,
-        _query("--connections", help="List every node with its inputs, outputs and consumers."),
+        bool, _query("--connections", "", "List every node with its inputs, outputs and consumers.")
     ] = False,
-    name: Annotated[
-        o.Text, _query("--name", metavar="GLOB", help="Only nodes with this name.")
-    ] = None,
-    op: Annotated[
-        o.Text, _query("--op", metavar="GLOB", help="Only nodes of this op type.")
-    ] = None,
+    name: Annotated[o.Text, _query("--name", "GLOB", "Only nodes with this name.")] = None,
+    op: Annotated[o.Text, _query("--op", "GLOB", "Only nodes of this op type.")] = None,
     scope: Annotated[
-        o.Text, _query("--scope", metavar="SCOPE", help="Only nodes under this name scope.")
+        o.Text, _query("--scope", "SCOPE", "Only nodes under this name scope.")
     ] = None,
     upstream: Annotated[
-        o.Text, _query("--upstream", metavar="NODE", help="Only this node and what it needs.")
+        o.Text, _query("--upstream", "NODE", "Only this node and what it needs.")
     ] = None,
     downstream: Annotated[
-        o.Text,
-        _query("--downstream", metavar="NODE", help="Only this node and what it influences."),
+        o.Text, _query("--downstream", "NODE", "Only this node and what it influences.")
     ] = None,
     depth: Annotated[
-        Optional[int], _query("--depth", min=0, help="How far --upstream and --downstream go.")
+        Optional[int], _query("--depth", "N", "How far --upstream and --downstream go.", min=0)
     ] = None,
     path: Annotated[
         Optional[tuple[str, str]],
-        _query("--path", metavar="FROM TO", help="Only a shortest path between two nodes."),
+        _query("--path", "FROM TO", "Only a shortest path between two nodes."),
     ] = None,
     strip_scopes: Annotated[
-        bool, _query("--strip-scopes", help="Shorten a/b/Relu to Relu.")
+        bool, _query("--strip-scopes", "", "Shorten a/b/Relu to Relu.")
     ] = False,
     signature: o.Signature = None,
     tags: o.Tags = None,
-    server: o.Server = None,
-    timeout: o.Timeout = None,
-    token_file: o.TokenFile = None,
-    tls: o.Tls = False,
-    ca_file: o.CaFile = None,
-    cert_file: o.CertFile = None,
-    key_file: o.KeyFile = None,
+    server: o.Server,
 ) -> None:
     """Show a model's inputs, outputs and contents, or how its nodes connect."""
-    given = dict(locals())
     listing = any((connections, name, op, scope, upstream, downstream, path, strip_scopes))
     if depth is not None and not (upstream or downstream):
         raise o.usage("--depth goes with --upstream or --downstream.")
+    if as_json and dot:
+        raise o.usage("choose one of --json and --dot.")
     sources.on_disk(model)
-    with output.progress_bar("starting") as progress, o.connect(given) as client:
+    with output.progress_bar("starting") as progress, server.connect() as client:
         found = client.inspect(
             model,
             signature=signature,
             tags=tags,
             connections=listing or dot or as_json,
-            timeout=timeout,
+            timeout=server.timeout,
             progress=progress,
         )
     if path:
@@ -98,23 +85,16 @@ def inspect(
         )
 
 
+@o.with_groups
 def transforms(
-    name: Annotated[
-        o.Text, typer.Argument(help="One transform, to see its arguments.", show_default=False)
-    ] = None,
+    *,
+    name: Annotated[o.Text, o.argument("NAME", "One transform, to see its arguments.")] = None,
     as_json: Json = False,
-    server: o.Server = None,
-    timeout: o.Timeout = None,
-    token_file: o.TokenFile = None,
-    tls: o.Tls = False,
-    ca_file: o.CaFile = None,
-    cert_file: o.CertFile = None,
-    key_file: o.KeyFile = None,
+    server: o.Server,
 ) -> None:
     """List the transforms that a pipeline can use."""
-    given = dict(locals())
-    with output.progress_bar("starting"), o.connect(given) as client:
-        known = client.capabilities(timeout=timeout).transforms
+    with output.progress_bar("starting"), server.connect() as client:
+        known = client.capabilities(timeout=server.timeout).transforms
     chosen = [transform for transform in known if name in (None, transform.name)]
     if name and not chosen:
         hint = did_you_mean(name, [transform.name for transform in known])
@@ -125,30 +105,31 @@ def transforms(
         output.show(terminal.transform_text(chosen[0]) if name else terminal.transforms_text(known))
 
 
+@o.with_groups
 def check_rules(
-    file: Annotated[Path, typer.Argument(help="A rule file.", show_default=False)],
+    *,
+    file: Annotated[Path, o.argument("FILE", "A rule file.")],
     as_json: Json = False,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Treat a rule that could not be checked as a failure.")
+        bool, o.option("--strict", "", "Treat a rule that could not be checked as a failure.")
     ] = False,
-    server: o.Server = None,
-    timeout: o.Timeout = None,
-    token_file: o.TokenFile = None,
-    tls: o.Tls = False,
-    ca_file: o.CaFile = None,
-    cert_file: o.CertFile = None,
-    key_file: o.KeyFile = None,
+    server: o.Server,
 ) -> None:
     """Test each rule alone on generated tensors, values and gradients.
 
     Exits 1, with a counterexample, if a rule breaks its promise.
     """
-    given, text = dict(locals()), o.read_text(file)
-    with output.progress_bar("checking"), o.connect(given) as client:
+    text = o.read_text(file)
+    with output.progress_bar("checking"), server.connect() as client:
         try:
-            checks = client.check_rules(text, timeout=timeout)
+            checks = client.check_rules(text, timeout=server.timeout)
         except RegraftError as error:
             raise error.within(str(file)) if error.reason is Reason.BAD_RULES else error from None
+    if not checks:
+        raise RegraftError(
+            Reason.BAD_RULES,
+            f"{file} has no rules. One looks like this: rule double: Mul(x, 2.0) => AddV2(x, x);",
+        )
     if as_json:
         print(json.dumps(codec.to_plain(checks), indent=2))
     else:

@@ -1,9 +1,13 @@
 """The options that several commands share, and what their text means."""
 
+import dataclasses
+import functools
+import inspect
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Optional
+from typing import Annotated, Any, Callable, Optional
 
 import typer
 
@@ -12,201 +16,235 @@ from regraft.client import Client
 from regraft.errors import Reason, RegraftError
 from regraft.text import decode_text
 
-
-def _option(panel: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, rich_help_panel=panel, show_default=False, **settings)
-
-
-_SCOPE, _CHECK, _SERVER = "What to work on", "Validation", "Server"
 Text = Optional[str]
 Texts = Optional[list[str]]
 Number = Optional[float]
 File = Optional[Path]
+Files = Optional[list[Path]]
 
-Inputs = Annotated[
-    Texts,
-    _option(
-        _SCOPE,
-        "--inputs",
-        metavar="A,B",
-        help="Input tensors or signature keys. Inferred if left out.",
-    ),
-]
-Outputs = Annotated[
-    Texts,
-    _option(
-        _SCOPE,
-        "--outputs",
-        metavar="Y,Z",
-        help="Output tensors or signature keys. Inferred if left out.",
-    ),
-]
-Signature = Annotated[
-    Text, _option(_SCOPE, "--signature", metavar="NAME", help="One signature of a SavedModel.")
-]
-Tags = Annotated[
-    Text, _option(_SCOPE, "--tags", metavar="A,B", help="The tags of a SavedModel's meta graph.")
-]
-Checkpoint = Annotated[
-    File, _option(_SCOPE, "--checkpoint", help="A graph's checkpoint: its prefix or its folder.")
-]
-Rules = Annotated[File, _option(_SCOPE, "--rules", help="A rule file, for apply_rules.")]
-Donors = Annotated[
-    Texts, _option(_SCOPE, "--donor", metavar="NAME=PATH", help="A model for graft. May repeat.")
-]
 
-Shapes = Annotated[
+def option(
+    flags: str, value: str, about: str, *, panel: Optional[str] = None, **settings: Any
+) -> Any:
+    """`value` is how the help shows what follows the flag; it is empty for a switch."""
+    return typer.Option(
+        *flags.split(),
+        metavar=value,
+        help=about,
+        rich_help_panel=panel,
+        show_default=False,
+        **settings,
+    )
+
+
+def argument(name: str, about: str) -> Any:
+    return typer.Argument(metavar=name, help=about, show_default=False)
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each dataclass among a command's parameters as that dataclass's fields."""
+    groups: dict[str, Any] = {}
+    flat: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if dataclasses.is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            flat += inspect.signature(groups[name]).parameters.values()
+        else:
+            flat.append(parameter)
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        filled = {
+            name: group(
+                **{field.name: given.pop(field.name) for field in dataclasses.fields(group)}
+            )
+            for name, group in groups.items()
+        }
+        command(**given, **filled)
+
+    signature = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
+    run.__signature__ = signature  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in flat}
+    return run
+
+
+scope = functools.partial(option, panel="What to work on")
+_check = functools.partial(option, panel="Validation")
+_server = functools.partial(option, panel="Server")
+
+Pipeline = Annotated[
     Texts,
-    _option(
-        _CHECK,
-        "--shape",
-        metavar="NAME=1,224,224,3",
-        help="The shape of an input's probes. May repeat.",
+    option(
+        "-t --transforms",
+        "PIPELINE",
+        "The transforms, or @FILE; `optimize` if left out. `regraft transforms` lists them. "
+        "May repeat.",
     ),
 ]
-Ranges = Annotated[
-    Texts,
-    _option(
-        _CHECK, "--range", metavar="NAME=0,255", help="The range of an input's probes. May repeat."
-    ),
-]
-Feeds = Annotated[
-    Texts,
-    _option(
-        _CHECK,
-        "--feed",
-        metavar="NAME=VALUE",
-        help="A fixed input: JSON, text, or a .npy or TFRecord file. May repeat.",
-    ),
-]
-Samples = Annotated[
-    Optional[list[Path]],
-    _option(_CHECK, "--samples", help="Real inputs, in a .npz, .npy or TFRecord file. May repeat."),
-]
-Expected = Annotated[
-    Optional[list[Path]],
-    _option(
-        _CHECK, "--expected", help="The right outputs for each sample, in a .npz or .npy file."
-    ),
-]
-Tolerance = Annotated[
-    Number,
-    _option(
-        _CHECK,
-        "--tolerance",
-        help="A lossy step's budget (0.05); with no lossy step, as --rounding.",
-    ),
-]
-Rounding = Annotated[
-    Number,
-    _option(
-        _CHECK,
-        "--rounding",
-        help="The error that counts as rounding, as a share of an output's scale.",
-    ),
-]
-Gradients = Annotated[bool, _option(_CHECK, "--gradients", help="Compare gradients too.")]
-Timing = Annotated[bool, _option(_CHECK, "--latency", help="Time both models.")]
-FullImport = Annotated[
-    bool,
-    _option(
-        _CHECK, "--full-import", help="Also import the result with its weights inside, as users do."
-    ),
-]
-Device = Annotated[
-    Text, _option(_CHECK, "--device", metavar="cpu|gpu|both", help="Where to run the models.")
-]
-Seed = Annotated[int, _option(_CHECK, "--seed", help="For other probes.")]
-Strict = Annotated[bool, _option(_CHECK, "--strict", help="Treat `unverified` as a failure.")]
+Signature = Annotated[Text, scope("--signature", "NAME", "One signature of a SavedModel.")]
+Tags = Annotated[Text, scope("--tags", "A,B", "The tags of a SavedModel's meta graph.")]
+Rules = Annotated[Files, scope("--rules", "FILE", "A rule file, for apply_rules.")]
 NoValidate = Annotated[
-    bool, _option(_CHECK, "--no-validate", help="Run nothing; the verdict is `unverified`.")
-]
-Reports = Annotated[
-    Optional[list[Path]],
-    _option(_CHECK, "--report", help="Write the report as .json or .html. May repeat."),
-]
-FailingSample = Annotated[
-    File,
-    _option(
-        _CHECK,
-        "--failing-sample",
-        help="On `diverged`, write the inputs that show it, as .npz for --samples.",
-    ),
-]
-
-Server = Annotated[
-    Text,
-    _option(
-        _SERVER,
-        "--server",
-        metavar="HOST:PORT",
-        envvar="REGRAFT_SERVER",
-        help="One or more servers. If left out, a private one is started.",
-    ),
-]
-Timeout = Annotated[
-    Number, _option(_SERVER, "--timeout", metavar="SECONDS", help="Stop the job after this long.")
-]
-TokenFile = Annotated[
-    File,
-    _option(_SERVER, "--token-file", help="A file with the bearer token; or set REGRAFT_TOKEN."),
-]
-Tls = Annotated[
-    bool,
-    _option(
-        _SERVER, "--tls", envvar="REGRAFT_TLS", help="Use TLS, trusting the system's authorities."
-    ),
-]
-CaFile = Annotated[
-    File,
-    _option(
-        _SERVER, "--ca-file", envvar="REGRAFT_CA_FILE", help="Use TLS, trusting this authority."
-    ),
-]
-CertFile = Annotated[
-    File,
-    _option(_SERVER, "--cert-file", envvar="REGRAFT_CERT_FILE", help="This client's certificate."),
-]
-KeyFile = Annotated[
-    File, _option(_SERVER, "--key-file", envvar="REGRAFT_KEY_FILE", help="Its private key.")
+    bool, _check("--no-validate", "", "Run nothing; the verdict is `unverified`.")
 ]
 
 
-def connect(given: dict[str, Any], workers: Optional[int] = 1) -> Client:
-    """`given` is a command's arguments, with the server options among them."""
-    if not given["server"]:
-        return private.local(workers)
-    token = os.environ.get("REGRAFT_TOKEN")
-    if given["token_file"]:
-        listed = (line.strip() for line in read_text(given["token_file"]).splitlines())
-        token = next((line for line in listed if line and not line.startswith("#")), None)
-    tls = {name: given[name] for name in ("tls", "ca_file", "cert_file", "key_file")}
-    return Client(given["server"], token=token, **tls)
+@dataclass(frozen=True)
+class Server:
+    address: Annotated[
+        Text,
+        _server(
+            "--server",
+            "HOST:PORT",
+            "One or more servers. If left out, a private one is started.",
+            envvar="REGRAFT_SERVER",
+        ),
+    ] = None
+    timeout: Annotated[Number, _server("--timeout", "SECONDS", "Stop the job after this long.")] = (
+        None
+    )
+    token_file: Annotated[
+        File, _server("--token-file", "FILE", "A file with the bearer token; or set REGRAFT_TOKEN.")
+    ] = None
+    tls: Annotated[
+        bool,
+        _server("--tls", "", "Use TLS, trusting the system's authorities.", envvar="REGRAFT_TLS"),
+    ] = False
+    ca_file: Annotated[
+        File,
+        _server("--ca-file", "FILE", "Use TLS, trusting this authority.", envvar="REGRAFT_CA_FILE"),
+    ] = None
+    cert_file: Annotated[
+        File,
+        _server("--cert-file", "FILE", "This client's certificate.", envvar="REGRAFT_CERT_FILE"),
+    ] = None
+    key_file: Annotated[
+        File, _server("--key-file", "FILE", "Its private key.", envvar="REGRAFT_KEY_FILE")
+    ] = None
+
+    def connect(self, workers: Optional[int] = 1) -> Client:
+        if not self.address:
+            return private.local(workers)
+        token = os.environ.get("REGRAFT_TOKEN")
+        if self.token_file:
+            listed = (line.strip() for line in read_text(self.token_file).splitlines())
+            token = next((line for line in listed if line and not line.startswith("#")), None)
+        return Client(
+            self.address,
+            token=token,
+            tls=self.tls,
+            ca_file=self.ca_file,
+            cert_file=self.cert_file,
+            key_file=self.key_file,
+        )
 
 
-def scope_and_hints(given: dict[str, Any]) -> dict[str, Any]:
-    """The client's arguments that `transform` and `compare` share."""
-    fixed = {name: _value(text) for name, text in pairs(given["feed"]).items()}
-    loaded = [sample for path in given["samples"] or () for sample in samples.read_file(path)]
-    return {
-        **{
-            name: given[name]
-            for name in (
-                "signature tags tolerance rounding gradients latency full_import device seed "
-                "timeout expected"
-            ).split()
-        },
-        "inputs": ",".join(given["inputs"] or ()),
-        "outputs": ",".join(given["outputs"] or ()),
-        "shapes": {name: samples.parse_shape(text) for name, text in pairs(given["shape"]).items()},
-        "ranges": {
-            name: samples.parse_range(text) for name, text in pairs(given["range_"]).items()
-        },
-        "feeds": [{**sample, **fixed} for sample in loaded] or fixed,
-    }
+@dataclass(frozen=True)
+class Validation:
+    """What can be asked of every model in a batch alike."""
+
+    tolerance: Annotated[
+        Number,
+        _check(
+            "--tolerance",
+            "SHARE",
+            "A lossy step's budget (0.05); with no lossy step, as --rounding.",
+        ),
+    ] = None
+    rounding: Annotated[
+        Number,
+        _check(
+            "--rounding",
+            "SHARE",
+            "The error that counts as rounding, as a share of an output's scale.",
+        ),
+    ] = None
+    gradients: Annotated[bool, _check("--gradients", "", "Compare gradients too.")] = False
+    device: Annotated[Text, _check("--device", "cpu|gpu|both", "Where to run the models.")] = None
+    strict: Annotated[bool, _check("--strict", "", "Treat `unverified` as a failure.")] = False
+
+    def arguments(self) -> dict[str, Any]:
+        """As the client takes them."""
+        return {
+            "tolerance": self.tolerance,
+            "rounding": self.rounding,
+            "gradients": self.gradients,
+            "device": self.device,
+        }
 
 
-def pairs(texts: Optional[list[str]]) -> dict[str, str]:
+@dataclass(frozen=True)
+class Comparison(Validation):
+    """What `transform` and `compare` share: one model's interface, probes and evidence."""
+
+    inputs: Annotated[
+        Texts, scope("--inputs", "A,B", "Input tensors or signature keys. Inferred if left out.")
+    ] = None
+    outputs: Annotated[
+        Texts, scope("--outputs", "Y,Z", "Output tensors or signature keys. Inferred if left out.")
+    ] = None
+    signature: Signature = None
+    tags: Tags = None
+    shapes: Annotated[
+        Texts, _check("--shape", "NAME=1,224,224,3", "The shape of an input's probes. May repeat.")
+    ] = None
+    ranges: Annotated[
+        Texts, _check("--range", "NAME=0,255", "The range of an input's probes. May repeat.")
+    ] = None
+    feeds: Annotated[
+        Texts,
+        _check(
+            "--feed",
+            "NAME=VALUE",
+            "A fixed input: JSON, text, or a .npy or TFRecord file. May repeat.",
+        ),
+    ] = None
+    sample_files: Annotated[
+        Files,
+        _check("--samples", "FILE", "Real inputs, in a .npz, .npy or TFRecord file. May repeat."),
+    ] = None
+    expected: Annotated[
+        Files,
+        _check("--expected", "FILE", "The right outputs for each sample, in a .npz or .npy file."),
+    ] = None
+    seed: Annotated[int, _check("--seed", "N", "For other probes.")] = 0
+    latency: Annotated[bool, _check("--latency", "", "Time both models.")] = False
+    full_import: Annotated[
+        bool,
+        _check("--full-import", "", "Also import the result with its weights inside, as users do."),
+    ] = False
+    reports: Annotated[
+        Files, _check("--report", "FILE", "Write the report as .json or .html. May repeat.")
+    ] = None
+    failing_sample: Annotated[
+        File,
+        _check(
+            "--failing-sample",
+            "FILE",
+            "On `diverged`, write the inputs that show it, as .npz for --samples.",
+        ),
+    ] = None
+
+    def arguments(self) -> dict[str, Any]:
+        fixed = {name: _value(text) for name, text in pairs(self.feeds).items()}
+        loaded = [sample for path in self.sample_files or () for sample in samples.read_file(path)]
+        return {
+            **super().arguments(),
+            "inputs": ",".join(self.inputs or ()),
+            "outputs": ",".join(self.outputs or ()),
+            "signature": self.signature,
+            "tags": self.tags,
+            "shapes": {name: samples.parse_shape(v) for name, v in pairs(self.shapes).items()},
+            "ranges": {name: samples.parse_range(v) for name, v in pairs(self.ranges).items()},
+            "feeds": [{**sample, **fixed} for sample in loaded] or fixed,
+            "expected": self.expected,
+            "seed": self.seed,
+            "latency": self.latency,
+            "full_import": self.full_import,
+        }
+
+
+def pairs(texts: Texts) -> dict[str, str]:
     """With no `NAME=`, the value is for the model's only input."""
     found = {}
     for text in texts or ():
@@ -228,9 +266,22 @@ def read_text(path: Path) -> str:
         raise paths.file_error("read", path, error) from None
 
 
-def pipeline_text(text: str) -> str:
-    """`@FILE` stands for a file's contents."""
-    return read_text(Path(text[1:])) if text.startswith("@") else text
+def pipeline_text(parts: Texts) -> str:
+    """`@FILE` stands for a file's contents. Each part has a line, which ends its comment."""
+    texts = (read_text(Path(p[1:])) if p.startswith("@") else p for p in parts or ["optimize"])
+    return "\n".join(texts)
+
+
+def rules_text(files: Files) -> Text:
+    """The flag is declared to repeat only so that a second file is not dropped in silence."""
+    if files and len(files) > 1:
+        raise usage("--rules takes one file. Put all the rules in it, in the order to try them.")
+    return read_text(files[0]) if files else None
+
+
+def refuse_extra(context: typer.Context, advice: str) -> None:
+    if context.args:
+        raise usage(f"'{context.args[0]}' is one argument too many. {advice}")
 
 
 def usage(message: str) -> RegraftError:

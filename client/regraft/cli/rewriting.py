@@ -1,204 +1,155 @@
 """`regraft transform` and `regraft compare`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Optional
+from typing import Annotated
 
 import typer
 
-from regraft import samples as sample_files
-from regraft import sources
+from regraft import samples, sources
 from regraft.cli import options as o
 from regraft.cli import output
 from regraft.render import terminal
 from regraft.report import Report, Verdict
 
 _GTT = "As the Graph Transform Tool spells them"
+_OTHER_FORMATS = (".onnx", ".tflite", ".h5", ".hdf5", ".keras", ".json", ".html")
 
 
+@o.with_groups
 def transform(
-    model: Annotated[
-        Optional[Path],
-        typer.Argument(
-            metavar="IN", help="A graph, MetaGraph, SavedModel or archive.", show_default=False
-        ),
-    ] = None,
+    context: typer.Context,
+    *,
+    model: Annotated[o.File, o.argument("IN", "A graph, MetaGraph, SavedModel or archive.")] = None,
     out: Annotated[
         o.File,
-        typer.Option(
-            "-o",
-            "--out",
-            "--out_graph",
-            help="Where to write: .pb, .pbtxt, .meta, .zip or a folder.",
-            show_default=False,
+        o.option(
+            "-o --out --out_graph", "OUT", "Where to write: .pb, .pbtxt, .meta, .zip or a folder."
         ),
     ] = None,
-    pipeline: Annotated[
-        str,
-        typer.Option(
-            "-t",
-            "--transforms",
-            metavar="PIPELINE",
-            help="The transforms, or @FILE. `regraft transforms` lists them.",
-        ),
-    ] = "optimize",
+    pipeline: o.Pipeline = None,
     form: Annotated[
         o.Text,
-        typer.Option(
+        o.option(
             "--form",
-            metavar="auto|text|saved_model",
-            help="How to write the result, if OUT's ending does not say.",
-            show_default=False,
+            "auto|text|saved_model",
+            "How to write the result, if OUT's ending does not say.",
         ),
     ] = None,
-    in_graph: Annotated[
-        o.File,
-        typer.Option(
-            "--in_graph", help="The same as IN.", rich_help_panel=_GTT, show_default=False
-        ),
-    ] = None,
-    output_as_text: Annotated[
-        o.Text,
-        typer.Option(
-            "--output_as_text",
-            metavar="true|false",
-            help="The same as --form text.",
-            rich_help_panel=_GTT,
-            show_default=False,
-        ),
-    ] = None,
-    inputs: o.Inputs = None,
-    outputs: o.Outputs = None,
-    signature: o.Signature = None,
-    tags: o.Tags = None,
-    checkpoint: o.Checkpoint = None,
-    rules: o.Rules = None,
-    donor: o.Donors = None,
-    shape: o.Shapes = None,
-    range_: o.Ranges = None,
-    feed: o.Feeds = None,
-    samples: o.Samples = None,
-    expected: o.Expected = None,
-    tolerance: o.Tolerance = None,
-    rounding: o.Rounding = None,
-    gradients: o.Gradients = False,
-    latency: o.Timing = False,
-    full_import: o.FullImport = False,
-    device: o.Device = None,
-    seed: o.Seed = 0,
-    strict: o.Strict = False,
+    comparison: o.Comparison,
     no_validate: o.NoValidate = False,
-    report: o.Reports = None,
-    failing_sample: o.FailingSample = None,
-    server: o.Server = None,
-    timeout: o.Timeout = None,
-    token_file: o.TokenFile = None,
-    tls: o.Tls = False,
-    ca_file: o.CaFile = None,
-    cert_file: o.CertFile = None,
-    key_file: o.KeyFile = None,
+    checkpoint: Annotated[
+        o.File, o.scope("--checkpoint", "PREFIX", "A graph's checkpoint: its prefix or its folder.")
+    ] = None,
+    rules: o.Rules = None,
+    donor: Annotated[
+        o.Texts, o.scope("--donor", "NAME=PATH", "A model for graft. May repeat.")
+    ] = None,
+    server: o.Server,
+    in_graph: Annotated[o.File, o.option("--in_graph", "IN", "The same as IN.", panel=_GTT)] = None,
+    output_as_text: Annotated[
+        o.Text, o.option("--output_as_text", "true|false", "The same as --form text.", panel=_GTT)
+    ] = None,
 ) -> None:
     """Rewrite a model, and check that it still computes the same thing.
 
     Exits 1, and writes no model, if the result is `diverged` or `invalid`.
     """
-    given, model = dict(locals()), model or in_graph
+    o.refuse_extra(context, "Put -o before the output, and quotes around the pipeline.")
+    if model and in_graph:
+        raise o.usage(
+            f"both '{in_graph}' and '{model}' are named as the input. Give one, and put quotes "
+            "around the pipeline."
+        )
+    model = model or in_graph
     if model is None or out is None:
         raise o.usage("name a model and where to write it: regraft transform IN -o OUT")
     donors = o.pairs(donor)
     if "" in donors:
         raise o.usage("--donor takes NAME=PATH, with the name that the pipeline's graft uses.")
+    _check_output(out)
     arguments = {
-        **o.scope_and_hints(given),
+        **comparison.arguments(),
+        "pipeline": o.pipeline_text(pipeline),
         "form": form or _form_for(out, output_as_text),
-        "rules": o.read_text(rules) if rules else None,
+        "rules": o.rules_text(rules),
         "donors": donors,
         "checkpoint": checkpoint,
         "validate": not no_validate,
+        "timeout": server.timeout,
     }
-    pipeline = o.pipeline_text(pipeline)
     sources.on_disk(model)  # A wrong path should not have to wait for a server to start.
-    _refuse_overwriting([*(report or ()), *filter(None, [failing_sample])], [model, out])
-    with output.progress_bar("starting") as progress, o.connect(given) as client:
-        result = client.transform(model, pipeline, check=False, progress=progress, **arguments)
-    passed = _passes(result.report, strict)
-    _save_evidence(result.report, given)
+    _check_evidence(comparison, [model, out])
+    with output.progress_bar("starting") as progress, server.connect() as client:
+        result = client.transform(model, check=False, progress=progress, **arguments)
+    passed = _passes(result.report, comparison.strict)
+    _save_evidence(result.report, comparison)
     if passed:
         result.save(out)
     output.show(terminal.report_text(result.report, str(out) if passed else ""))
-    _finish(result.report, strict, f" {out} was not written.")
+    _finish(result.report, comparison.strict, f" {out} was not written.")
 
 
+@o.with_groups
 def compare(
-    before: Annotated[Path, typer.Argument(metavar="A", help="The original.", show_default=False)],
-    after: Annotated[
-        Path, typer.Argument(metavar="B", help="The model to check against it.", show_default=False)
-    ],
-    inputs: o.Inputs = None,
-    outputs: o.Outputs = None,
-    signature: o.Signature = None,
-    tags: o.Tags = None,
-    shape: o.Shapes = None,
-    range_: o.Ranges = None,
-    feed: o.Feeds = None,
-    samples: o.Samples = None,
-    expected: o.Expected = None,
-    tolerance: o.Tolerance = None,
-    rounding: o.Rounding = None,
-    gradients: o.Gradients = False,
-    latency: o.Timing = False,
-    full_import: o.FullImport = False,
-    device: o.Device = None,
-    seed: o.Seed = 0,
-    strict: o.Strict = False,
-    report: o.Reports = None,
-    failing_sample: o.FailingSample = None,
-    server: o.Server = None,
-    timeout: o.Timeout = None,
-    token_file: o.TokenFile = None,
-    tls: o.Tls = False,
-    ca_file: o.CaFile = None,
-    cert_file: o.CertFile = None,
-    key_file: o.KeyFile = None,
+    before: Annotated[Path, o.argument("A", "The original.")],
+    after: Annotated[Path, o.argument("B", "The model to check against it.")],
+    comparison: o.Comparison,
+    server: o.Server,
 ) -> None:
     """Run two models on the same probes, and name the first node where they part.
 
     Exits 1 if they are `diverged`, or the second is `invalid`.
     """
-    given = dict(locals())
-    arguments = o.scope_and_hints(given)
+    arguments = comparison.arguments()
     for path in (before, after):
         sources.on_disk(path)
-    _refuse_overwriting([*(report or ()), *filter(None, [failing_sample])], [before, after])
-    with output.progress_bar("starting") as progress, o.connect(given) as client:
-        found = client.compare(before, after, progress=progress, **arguments)
-    _save_evidence(found, given)
+    _check_evidence(comparison, [before, after])
+    with output.progress_bar("starting") as progress, server.connect() as client:
+        found = client.compare(
+            before, after, timeout=server.timeout, progress=progress, **arguments
+        )
+    _save_evidence(found, comparison)
     output.show(terminal.report_text(found, str(after)))
-    _finish(found, strict, "")
+    _finish(found, comparison.strict, "")
 
 
-def _form_for(out: Path, as_text: Optional[str]) -> str:
+def _form_for(out: Path, as_text: o.Text) -> str:
     if out.suffix == ".pbtxt" or (as_text or "").lower() in ("true", "1"):
         return "text"
-    return "auto" if out.suffix else "saved_model"
+    return "auto" if out.suffix and not out.is_dir() else "saved_model"
 
 
-def _refuse_overwriting(evidence: list[Path], models: list[Path]) -> None:
-    for path in evidence:
+def _check_output(out: Path) -> None:
+    if str(out) == "-":
+        raise o.usage("a model cannot go to standard output. Name a file or a folder after -o.")
+    if out.suffix.lower() in _OTHER_FORMATS:
+        raise o.usage(
+            f"{out}: regraft does not write a model as {out.suffix}. Name a .pb, .pbtxt, .meta or "
+            ".zip file, or a folder for a SavedModel."
+        )
+
+
+def _check_evidence(comparison: o.Comparison, models: list[Path]) -> None:
+    reports = comparison.reports or []
+    for path in filter(None, [*reports, comparison.failing_sample]):
         if path.resolve() in [model.resolve() for model in models]:
             raise o.usage(
                 f"{path} is named both as a model and as a file to write the evidence to."
             )
+    for path in reports:
+        if path.suffix.lower() not in (".json", ".html", ".htm"):
+            raise o.usage(f"--report {path}: end the name in .html for a page, or .json for data.")
 
 
 def _passes(report: Report, strict: bool) -> bool:
     return not (report.verdict.is_failure or (strict and report.verdict is Verdict.UNVERIFIED))
 
 
-def _save_evidence(report: Report, given: dict[str, Any]) -> None:
-    for path in given["report"] or ():
+def _save_evidence(report: Report, comparison: o.Comparison) -> None:
+    for path in comparison.reports or ():
         report.save(path)
-    if given["failing_sample"] and report.divergence:
-        sample_files.save_sample(report.divergence.sample, given["failing_sample"])
+    if comparison.failing_sample and report.divergence:
+        samples.save_sample(report.divergence.sample, comparison.failing_sample)
 
 
 def _finish(report: Report, strict: bool, consequence: str) -> None:
