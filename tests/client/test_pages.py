@@ -4,6 +4,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 from playwright.sync_api import sync_playwright
 
+from regraft.render import phrases
 from support.graphs import graph_of, weights
 from support.servers import tool
 
@@ -45,6 +46,27 @@ def test_the_page_shows_the_verdict_the_plot_and_the_blamed_node(page, result, t
         page.locator("rect.blamed").count() == 2 and page.locator("rect.blamed").first.is_visible()
     )
     assert fetched == [path.as_uri()]
+
+
+def test_on_a_phone_the_page_fits_and_prose_gets_the_whole_width(page, result):
+    phone = page.context.browser.new_page(viewport={"width": 360, "height": 700})
+    phone.set_content(result.report.to_html())
+    assert phone.evaluate("document.documentElement.scrollWidth") == 360
+    assert phone.locator("#steps td:last-child").first.bounding_box()["width"] > 300
+
+
+@pytest.mark.parametrize(
+    ("plural", "one"),
+    [
+        ("identities removed", "1 identity removed"),
+        ("branches resolved", "1 branch resolved"),
+        ("flags copied into functions", "1 flag copied into functions"),
+        ("control edges across the cut dropped", "1 control edge across the cut dropped"),
+        ("replaced by strassen", "1 replaced by strassen"),
+    ],
+)
+def test_one_of_a_thing_is_in_the_singular(plural, one):
+    assert (phrases.counted(1, plural), phrases.counted(2000, plural)) == (one, f"2,000 {plural}")
 
 
 def test_a_name_that_looks_like_markup_stays_text(page, result):

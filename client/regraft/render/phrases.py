@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 from regraft.capabilities import ParameterInfo
 from regraft.report import Coverage, Divergence, Latency, Report, StepReport, TensorCheck
@@ -22,7 +23,17 @@ def sizes(report: Report) -> str:
 def changes(step: StepReport) -> str:
     edits = {"added": step.added, "removed": step.removed, "modified": step.modified}
     figures = sorted((step.counts or edits).items(), key=lambda item: -item[1])
-    return ", ".join(f"{count:,} {what}" for what, count in figures if count) or "no change"
+    by_rule = step.counts and step.name in ("apply_rules", "lower_ops")
+    texts = (f"{n:,} by rule {what}" if by_rule else counted(n, what) for what, n in figures if n)
+    return ", ".join(texts) or "no change"
+
+
+def counted(count: int, what: str) -> str:
+    """`what` is in the plural, such as "batch norms folded"."""
+    if count == 1:
+        ending = r"(?:ies|(?<=ch)es|(?<![aisu])s)\b"
+        what = re.sub(ending, lambda found: "y" * (found[0] == "ies"), what, count=1)
+    return f"{count:,} {what}"
 
 
 def error(check: TensorCheck) -> str:
@@ -56,11 +67,9 @@ def coverage(found: Coverage) -> str:
 
 
 def latency(found: Latency) -> str:
-    return (
-        f"{found.before_ms:.3g} ms (spread {found.before_spread_ms:.2g}) -> {found.after_ms:.3g} "
-        "ms "
-        f"(spread {found.after_spread_ms:.2g}), medians of {found.runs} runs"
-    )
+    before = f"{found.before_ms:.3g} ms (spread {found.before_spread_ms:.2g})"
+    after = f"{found.after_ms:.3g} ms (spread {found.after_spread_ms:.2g})"
+    return f"{before} -> {after}, medians of {found.runs} runs"
 
 
 def parameter(info: ParameterInfo) -> str:

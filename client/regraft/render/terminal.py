@@ -49,9 +49,8 @@ def lines(parts: Iterable[Text]) -> Text:
 
 
 def report_text(report: Report, target: str = "") -> Text:
-    head = safe(str(report.verdict), VERDICT_STYLES[report.verdict]) + Text("")
     head = Text.assemble(
-        head,
+        safe(str(report.verdict), VERDICT_STYLES[report.verdict]),
         safe(f"   {report.model}{f' -> {target}' if target else ''}   {phrases.sizes(report)}"),
     )
     entries: list[tuple[str, ...]] = []
@@ -97,7 +96,7 @@ def summary_text(summary: Summary) -> Text:
         return _listed(label, texts or ["(none)"])
 
     inside = (
-        f" and {summary.function_nodes:,} in {len(summary.functions):,} functions"
+        f" and {summary.function_nodes:,} in {phrases.counted(len(summary.functions), 'functions')}"
         if summary.functions
         else ""
     )
