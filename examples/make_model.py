@@ -1,4 +1,4 @@
-"""Builds and freezes a small convolutional network: make_model.py OUT.pb"""
+"""Builds and freezes a small convolutional network: make_model.py [OUT.pb]"""
 
 import os
 import sys
@@ -24,8 +24,9 @@ model.add(keras.layers.GlobalAveragePooling2D(name="pool"))
 model.add(keras.layers.Dense(10, "softmax", name="classes"))
 
 function = tf.function(model).get_concrete_function(tf.TensorSpec([None, 32, 32, 3], name="image"))
-out = Path(sys.argv[1])
+out = Path(sys.argv[1] if len(sys.argv) > 1 else "out/model.pb")
 out.parent.mkdir(parents=True, exist_ok=True)
 out.write_bytes(
     convert_variables_to_constants_v2(function).graph.as_graph_def().SerializeToString()
 )
+print(f"Wrote {out}")

@@ -12,9 +12,9 @@ import pytest
 
 import regraft
 from regraft_service.limits import Limits, flag
+from support.graphs import relu_graph
 from support.servers import ROOT
 
-README = (ROOT / "README.md").read_text()
 EXAMPLES = {
     "swap_op": "[-0.632  0.     2.   ]",
     "copy_subgraph": "[16. 36.]",
@@ -25,8 +25,8 @@ EXAMPLES = {
 }
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+def blocks(language, page="README.md"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def test_the_readmes_commands_and_snippet_run(server, tmp_path):
@@ -61,6 +61,28 @@ def test_an_example_prints_what_it_sets_out_to(server, name, capsys, monkeypatch
     monkeypatch.setattr(regraft, "local", lambda: regraft.Client(server.address))
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
     assert EXAMPLES[name] in capsys.readouterr().out
+
+
+def test_the_batch_snippet_runs(client, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("models").mkdir()
+    Path("models/relu.pb").write_bytes(relu_graph().SerializeToString())
+    exec(blocks("python", "docs/batch.md")[0], {"client": client})
+    assert capsys.readouterr().out == "[('relu.pb', 'equivalent')]\n"
+
+
+def test_the_transform_to_copy_works_as_it_stands(tmp_path):
+    use = """
+import tensorflow.compat.v1 as tf
+from support import engine, graphs
+graph = graphs.graph_of(lambda x: tf.abs(tf.check_numerics(x, "bad"), name="y"))
+print([node.op for node in engine.apply("drop_checks", graph).node])
+"""
+    # In a process of its own, since declaring a transform registers it.
+    (script := tmp_path / "checks.py").write_text(blocks("python", "docs/architecture.md")[0] + use)
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert done.stdout == "['Placeholder', 'Abs']\n", done.stderr
 
 
 def test_the_transform_reference_is_what_make_docs_writes():
