@@ -116,7 +116,7 @@ def test_a_row_that_no_probe_gathers(compare):
         table[617] += k
         return tf.gather(table, x)
 
-    assert_verdict(compare(build, 0, 1, tf.int32), "unverified", "never chose")
+    assert_verdict(compare(build, 0, 1, tf.int32), "unverified", "did not bring")
 
 
 def test_a_scale_folded_into_a_table_is_equivalent(compare):
@@ -144,7 +144,7 @@ def test_a_row_of_a_saved_embedding(client, tmp_path):
         return exported(tmp_path / name, lambda m, x: tf.gather(m.table, x), ids, table=table)[0]
 
     before = saved("before", 0)
-    assert_verdict(client.compare(before, saved("after", 1)), "unverified", "other entries")
+    assert_verdict(client.compare(before, saved("after", 1)), "unverified", "other values")
     assert_verdict(client.compare(before, saved("same", 0)), "equivalent")
 
 

@@ -13,10 +13,12 @@ from regraft_service.ir.journal import Promise
 from regraft_service.ir.tensors import Array
 from regraft_service.runtime.environment import CannotRun, NotAllowed, TimedOut
 from regraft_service.validation import (
+    corners,
     coverage,
     interfaces,
     noise,
     selecting,
+    stored,
     watches,
 )
 from regraft_service.validation.findings import Finding, Will, no_will
@@ -71,10 +73,13 @@ class Comparison:
             raise Settled(Verdict.INVALID, f"{problem}.")
         self.will(Verdict.UNVERIFIED, "TensorFlow crashed while running the original.")
         before.may_be_lenient = True
+        fixed = {key for sample in (*self.hints.feeds, self.terms.fixed) for key in sample}
+        for key in interfaces.computed_defaults(before, after, fixed):
+            for side in (before, after):
+                side.outputs[f"{key} (default)"] = side.inputs[key].node.inputs[0]
         self.match = Match(before.flat, after.flat, self.terms.renames)
-        self.untouched = not (
-            self.match.replaced or any(map(self._is_needed, self.match.rewritten))
-        )
+        is_rewritten = self.match.replaced or any(map(self._is_needed, self.match.rewritten))
+        self.untouched = not is_rewritten and not stored.files_differ(self.match)
         self._set_aside_what_cannot_run()
         self._prepare()
         self._probe()
@@ -245,6 +250,8 @@ class Comparison:
                     break
         for small in dwarfed.values():
             small.settle(self.samples, self._run_before)
+        if prober.generated and not self.failed() and not self._lacks_proof():
+            self._try_corners()
         if not prober.generated and len(self.samples) < prober.count and not self.failed():
             self.warnings.append(
                 f"the original rejected {prober.count - len(self.samples)} of the samples: "
@@ -254,7 +261,47 @@ class Comparison:
     def _wants_more(self) -> bool:
         if self.failed() and self.terms.promise is Promise.CHANGES:
             return False
+        # A detector that found nothing has shown little, though its inner tensors moved.
+        is_silent = not self.untouched and any(
+            w.is_empty and self.influences[1].has(self.match.after.outputs[w.output])
+            for w in self.outputs
+        )
+        return is_silent or self._lacks_proof()
+
+    def _lacks_proof(self) -> bool:
         return bool(self.unproven() or coverage.missed(self.match, self.influences))
+
+    def _try_corners(self) -> None:
+        """One counts as a probe only if it shows a difference."""
+        index, usual = max(self.samples) + 1, next(iter(self.samples.values()))
+        for sample in corners.samples(self.prober, self.match, self.influences, usual):
+            try:
+                wanted = self._run_before(sample)
+            except NotAllowed:
+                return
+            except CannotRun:
+                continue
+            got = self._run_after(index, sample)
+            shown = {
+                w: corners.differing(w, wanted[w.before], got[w.after]) for w in self.decisive()
+            }
+            if all(array is None for array in shown.values()):
+                continue
+            for watch, array in shown.items():
+                if array is None:
+                    # Only for `noise`, which excuses a near tie by the scores ahead of it.
+                    watch.differences[index] = watch.measure(wanted[watch.before], got[watch.after])
+                else:
+                    watch.record(index, wanted[watch.before], array)
+            excused = noise.excused(
+                self.decisive(), index, sample, wanted, self._run_before, self.match
+            )
+            for watch, array in shown.items():
+                if array is None or watch in excused:
+                    del watch.differences[index]
+            if self.failed():
+                self.samples[index] = sample
+                return
 
     def _excuse_rounding(self, index: int, wanted: dict[Value, Array]) -> None:
         if self.hints.rounding is not None:

@@ -127,6 +127,7 @@ def _verdict(runs: Comparison) -> tuple[Verdict, str]:
             f"{runs.terms.budget:.1%}, {on}.",
         )
     if concealed := _concealed(runs):
+        runs.untouched = False
         if promise is Promise.CHANGES:
             return Verdict.CHANGED, f"the outputs agree {on}, but {concealed}, as was asked."
         if promise is Promise.APPROXIMATE:
@@ -171,7 +172,7 @@ def _check_effects(runs: Comparison, finding: Finding) -> None:
     if not runs.draws_pair or runs.terms.promise is Promise.APPROXIMATE:
         return
     runs.will(Verdict.UNVERIFIED, "TensorFlow crashed while variables were being compared.")
-    samples = list(runs.samples.values())[:2]
+    samples = runs.samples.values()
     if found := effects.check(runs.match, runs.outputs, samples, runs.hints.rounding):
         finding.verdict, finding.reason = Verdict.CHANGED, found.reason
         if runs.terms.promise is Promise.EXACT:

@@ -15,6 +15,9 @@ from regraft_service.ir.tensors import Array
 _ROUNDING = {FLOAT32: 1e-4, COMPLEX64: 1e-4, FLOAT16: 1e-2, BFLOAT16: 5e-2}
 _DOUBLE_ROUNDING = 1e-9
 
+MASK_SIZE = 1e4
+"""The least that attention masks subtract from a score."""
+
 
 def rounding(dtype: DType) -> float:
     """The default tolerance. Integers, booleans and strings have none."""

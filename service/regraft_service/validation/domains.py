@@ -13,8 +13,9 @@ from regraft_service.ir.tensors import Array, Shape
 from regraft_service.runtime.environment import CannotRun
 from regraft_service.runtime.session import evaluate
 from regraft_service.runtime.shapes import infer_shapes
-from regraft_service.validation import payloads
+from regraft_service.validation import payloads, thresholds
 from regraft_service.validation.coverage import SHAPE_READERS
+from regraft_service.validation.difference import MASK_SIZE
 from regraft_service.validation.sides import Side
 
 _CARRIERS = frozenset(
@@ -42,9 +43,10 @@ _SPATIAL = frozenset(
 _CONVOLUTIONS = frozenset(
     "Conv2D Conv3D DepthwiseConv2dNative QuantizedConv2D _FusedConv2D".split()
 )
-_POSITIVE = {(op, 0) for op in "Log Sqrt Rsqrt Pow Reciprocal Inv Lgamma Log1p".split()}
+_NEVER_NEGATIVE = {(op, 0) for op in "Log Sqrt Rsqrt Lgamma Log1p".split()}
+_NEVER_NEGATIVE |= {(f"FusedBatchNorm{version}", 4) for version in ("", "V2", "V3")}
+_POSITIVE = _NEVER_NEGATIVE | {(op, 0) for op in "Pow Reciprocal Inv".split()}
 _POSITIVE |= {(op, 1) for op in "RealDiv Div FloorDiv FloorMod Mod".split()}
-_POSITIVE |= {(f"FusedBatchNorm{version}", 4) for version in ("", "V2", "V3")}
 _SIZES = {
     ("Reshape", 1),
     ("Fill", 0),
@@ -70,9 +72,15 @@ class Domain:
     steers: bool = False
     """Whether it sets a size or a loop's length, so that a wild value could cost without bound."""
     payload: payloads.Payload | None = None
+    ragged_payload: payloads.Payload | None = None
+    """The same with lists of several values, which not every graph that parses them takes."""
     guesses: list[tuple[int | None, ...]] = field(default_factory=list)
     """Shapes that its readers suggest, the likeliest first."""
     is_image: bool = False
+    is_mask: bool = False
+    """Whether it is scaled into an additive mask, which only 0 and 1 make sense of."""
+    may_be_negative: bool = False
+    """Whether its bounds are positive for the sake of only some of its readers."""
 
 
 def domain_of(key: str, side: Side) -> Domain:
@@ -84,10 +92,12 @@ def domain_of(key: str, side: Side) -> Domain:
     readers = list(_readers(inner, flat, _MOVERS))
     if domain.dtype == STRING:
         domain.payload = payloads.for_input(inner, flat)
+        domain.ragged_payload = payloads.for_input(inner, flat, longest=3)
     elif domain.dtype.is_integer:
         _integer_bounds(domain, readers, flat)
     elif domain.dtype.is_floating:
         _float_bounds(domain, inner, readers, flat)
+    domain.is_mask = domain.bounds is None and _becomes_a_mask(inner, flat)
     if domain.shape is None or None in domain.shape:
         _guess_shapes(domain, inner, flat)
     return domain
@@ -204,6 +214,16 @@ def _float_bounds(
         domain.guesses.append(())
     elif any((node.op, slot) in _POSITIVE for node, slot in readers):
         domain.bounds = (0.25, 4.0)
+        domain.may_be_negative = any(
+            node.op not in _MOVERS and (node.op, slot) not in _NEVER_NEGATIVE
+            for node, slot in readers
+        )
+
+
+def _becomes_a_mask(value: Value, side: Side) -> bool:
+    readers = _readers(value, side, _MOVERS | {"Sub"})
+    factors = (c for node, _ in readers if node.op == "Mul" for c in thresholds.extremes(node))
+    return any(factor <= -MASK_SIZE for factor in factors)
 
 
 def _reads_a_draw(reader: tuple[Node, int]) -> bool:

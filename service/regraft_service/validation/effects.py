@@ -9,6 +9,7 @@ from regraft_service.ir import ops, traversal
 from regraft_service.ir.graph import Node, Value
 from regraft_service.ir.tensors import Array
 from regraft_service.runtime.environment import CannotRun
+from regraft_service.validation import stored
 from regraft_service.validation.blame import Culprit, name_culprit
 from regraft_service.validation.difference import difference, rounding
 from regraft_service.validation.findings import Finding
@@ -18,7 +19,7 @@ from regraft_service.validation.sides import Side
 from regraft_service.validation.watches import CLEARLY, Watch
 
 _Run = tuple[list[Array], list[Array], list[Array]]
-"""The variables as loaded, the outputs of the first run, and the variables after it."""
+"""The variables as loaded, the outputs of the first run, and the variables after the last."""
 
 
 def check(
@@ -36,13 +37,13 @@ def check(
     ]
     if not pairs:
         return None
-    samples, keys = list(samples), [watch.output for watch in outputs]
+    series, keys = _series(list(samples)), [watch.output for watch in outputs]
     try:
-        wanted = _first_runs(before, [old for old, _ in pairs], keys, samples)
-        found = _first_runs(after, [new for _, new in pairs], keys, samples)
+        wanted = _first_runs(before, [old for old, _ in pairs], keys, series)
+        found = _first_runs(after, [new for _, new in pairs], keys, series)
     except CannotRun:
         return None
-    for sample, want, got in zip(samples, wanted, found, strict=True):
+    for (sample, *_), want, got in zip(series, wanted, found, strict=True):
         for index, (old, new) in enumerate(pairs):
             usual = rounding(new.attr("dtype"))
             limit = tolerance if usual and tolerance is not None else CLEARLY * usual
@@ -63,39 +64,31 @@ def check(
     return None
 
 
-def as_loaded(side: Side, variables: Sequence[Node]) -> list[Array]:
-    copy, reads = _readable(side, variables)
-    with copy.narrowed({}, {value.name: value for value in reads}).open() as session:
-        return [array.copy() for array in session.run(reads, {})]
-
-
-def _readable(side: Side, variables: Sequence[Node]) -> tuple[Side, list[Value]]:
-    """A copy of the side, and in it a tensor with each variable's value."""
-    copy, edit = side.scratch_copy()
-    return copy, [
-        edit.add("ReadVariableOp", [node.out], near=node, dtype=node.attr("dtype")).out
-        if node.op == "VarHandleOp"
-        else node.out
-        for node in (copy.graph.by_name[variable.name] for variable in variables)
-    ]
+def _series(samples: list[Sample]) -> list[list[Sample]]:
+    """Calls on a fresh model. Only unlike calls tell a running maximum from a last value."""
+    first = samples[0]
+    fitting = [s for s in samples[1:] if all(s[key].shape == first[key].shape for key in first)]
+    return [*([s] for s in samples[:2]), *([first, other, first] for other in fitting[-1:])]
 
 
 def _first_runs(
-    side: Side, variables: Sequence[Node], keys: Sequence[str], samples: Sequence[Sample]
+    side: Side, variables: Sequence[Node], keys: Sequence[str], series: Sequence[Sequence[Sample]]
 ) -> list[_Run]:
-    copy, reads = _readable(side, variables)
+    copy, reads = stored.readable(side, variables)
     ends = [copy.outputs[key] for key in keys]
     copy = copy.narrowed(copy.inputs, {value.name: value for value in (*ends, *reads)})
     runs: list[_Run] = []
     with copy.open() as session:
-        for sample in samples:
+
+        def run(fetches: Sequence[Value], sample: Sample) -> list[Array]:
+            return [array.copy() for array in session.run(fetches, copy.feeds(sample))]
+
+        for samples in series:
             if runs:
                 session.reset()
-            first, results, last = (
-                [array.copy() for array in session.run(fetches, copy.feeds(sample))]
-                for fetches in (reads, ends, reads)
-            )
-            runs.append((first, results, last))
+            first = run(reads, samples[0])
+            results = [run(ends, sample) for sample in samples]
+            runs.append((first, results[0], run(reads, samples[-1])))
     return runs
 
 

@@ -11,9 +11,9 @@ from regraft_service.ir import ops, traversal
 from regraft_service.ir.graph import Node, Value
 from regraft_service.ir.tensors import Array
 from regraft_service.runtime.environment import CannotRun
-from regraft_service.validation import selecting, thresholds, tracing
-from regraft_service.validation.coverage import SHAPE_READERS, Influence, Reach, Reaches
-from regraft_service.validation.difference import difference, numbers
+from regraft_service.validation import selecting, settings, stored, thresholds, tracing
+from regraft_service.validation.coverage import SHAPE_READERS, Influence
+from regraft_service.validation.difference import difference, numbers, rounding
 from regraft_service.validation.hints import Sample
 from regraft_service.validation.matching import COPIES, Match
 from regraft_service.validation.sides import Side
@@ -25,6 +25,9 @@ _ARITHMETIC = frozenset(
 _AMPLIFICATION = 16
 _LARGEST_REGION, _MOST_REGIONS = 48, 24
 
+_Kind = tuple[tuple[str, ...], tuple[str, ...], tuple[float, ...]]
+"""A region's op types before and after, and the values worth trying on it."""
+
 
 def concealed(
     match: Match,
@@ -35,21 +38,37 @@ def concealed(
     """What differs though the outputs agree, as a clause for a verdict's reason."""
     origin = match.after.origin
     off = [watch for watch in watches if watch.is_off(watch.worst[0])]
+    first = next(iter(samples.values()))
     try:
         for watch in [w for w in off if w.role is Role.WITNESS][:8]:
-            if label := _masker(watch, match, samples[watch.worst[0]]):
+            sample = samples[watch.worst[0]]
+            if label := _masker([watch.after.node], watch.tolerance, match, sample):
                 return f"'{watch.name}' differs, and '{label}' hides that"
         for watch in [w for w in off if w.role is Role.OPERAND][:8]:
             if watch.reader and selecting.is_passed_over(
                 watch, match, influences[1], samples.values()
             ):
                 return f"'{watch.name}' differs where '{origin(watch.reader[0])}' never chose"
-        table = selecting.refilled_table(match, influences[1])
-        table = table or selecting.retrained_table(match, influences[1])
+        if table := stored.refilled_table(match, influences[1]):
+            return f"the table '{origin(table)}' has other entries, which no probe looked up"
+        if variables := stored.retrained_variables(match):
+            tolerance = max(rounding(node.attr("dtype")) for node in variables)
+            if label := _masker(variables, tolerance, match, first):
+                return f"the checkpoints have other values, and '{label}' hides that"
+        node = _unreached_difference(match, watches, influences, samples)
     except CannotRun as error:
         return f"inner tensors differ, and could not be followed: {error}"
-    if table:
-        return f"the table '{origin(table)}' has other entries, which no probe looked up"
+    if node is None:
+        return None
+    return f"'{origin(node)}' differs on values that the probes did not bring to it"
+
+
+def _unreached_difference(
+    match: Match,
+    watches: Sequence[Watch],
+    influences: tuple[Influence, Influence],
+    samples: dict[int, Sample],
+) -> Node | None:
     ends = [
         Watch(
             w.name,
@@ -62,17 +81,18 @@ def concealed(
         if w.role is Role.OUTPUT
     ]
     agreeing = [w for w in watches if w.role is Role.WITNESS and not w.differs] + ends
-    node = _local_difference(match, agreeing, influences, next(iter(samples.values())))
-    if node := node or _moved_threshold(match, influences[1]):
-        return f"'{origin(node)}' differs on values that the probes did not bring to it"
-    return None
+    if node := _local_difference(match, agreeing, influences, next(iter(samples.values()))):
+        return node
+    close = [w for w in watches if w.role is Role.WITNESS and not w.is_off(w.worst[0])] + ends
+    nodes = {traversal.through_identities(watch.after).node for watch in close}
+    return settings.unshown(match, influences[1], nodes, samples.values())
 
 
-def _masker(witness: Watch, match: Match, sample: Sample) -> str | None:
-    """The unchanged node that swallows the difference; None if a rewrite makes up for it."""
+def _masker(starts: list[Node], tolerance: float, match: Match, sample: Sample) -> str | None:
+    """The unchanged node that swallows their difference; None if a rewrite makes up for it."""
     errors, touched = tracing.node_errors(match, sample), touched_nodes(match)
-    limit = max(witness.tolerance, 1e-12)
-    stack, seen = [witness.after.node], {witness.after.node}
+    limit = max(tolerance, 1e-12)
+    stack, seen = list(starts), set(starts)
     while stack:
         source = stack.pop()
         for node in source.users:
@@ -122,7 +142,7 @@ def _local_difference(
     So each small rewritten region is cut out of both models and given its own inputs: amplified,
     and then at each threshold that only one of the two has.
     """
-    regions: dict[object, tuple[Watch, set[Value], list[float]]] = {}
+    regions: dict[_Kind, tuple[Watch, set[Value], list[float]]] = {}
     for watch in witnesses:
         old = _region(watch.before, match.replaced, match.before, influences[0])
         new = _region(watch.after, match.rewritten, match.after, influences[1])
@@ -153,6 +173,11 @@ def _local_difference(
     trials = [
         ([r[0] for r in chosen if r[0].tolerance], {v: _amplified(a) for v, a in usual.items()})
     ]
+    # Among many mixed values, the greatest is always positive, and so hides a padding of zeros.
+    if picking := [r[0] for kind, r in regions.items() if r in chosen and _picks(kind)]:
+        trials += [
+            (picking, {v: _one_signed(a, sign) for v, a in usual.items()}) for sign in (-1, 1)
+        ]
     trials += [
         ([watch], usual | {leaf: _filled(usual[leaf], value) for leaf in group})
         for watch, group, telling in chosen
@@ -173,6 +198,19 @@ def _local_difference(
     return None
 
 
+def _picks(kind: _Kind) -> bool:
+    return any(op in ("Max", "Min") or op.startswith("MaxPool") for op in kind[0] + kind[1])
+
+
+def _one_signed(array: Array, sign: int) -> Array:
+    return np.asarray(np.abs(array) * sign, array.dtype) if _has_sign(array, sign) else array
+
+
+def _has_sign(array: Array, value: float) -> bool:
+    """If no value has its sign, an op ahead may guarantee the other."""
+    return array.dtype.kind in "fiu" and bool((np.sign(array) == np.sign(value)).any())
+
+
 def _clearly_differ(want: Array, got: Array, tolerance: float) -> bool:
     if want.shape != got.shape or want.dtype == object:
         return False
@@ -181,30 +219,10 @@ def _clearly_differ(want: Array, got: Array, tolerance: float) -> bool:
 
 
 def _filled(array: Array, value: float) -> Array:
-    """As it is if it has no value of that sign, since an op ahead may guarantee the other."""
-    if array.dtype.kind not in "fiu" or not (np.sign(array) == np.sign(value)).any():
+    if not _has_sign(array, value):
         return array
     limits = np.finfo(array.dtype) if array.dtype.kind == "f" else np.iinfo(array.dtype)
     return np.full_like(array, value) if abs(value) < float(limits.max) else array
-
-
-def _moved_threshold(match: Match, influence: Influence) -> Node | None:
-    """A clip or comparison at another value, in a loop or a branch, where it cannot be cut out."""
-    after = match.after
-    for node in match.rewritten if after.branches else ():
-        old = match.old.get(node)
-        if old is None or not (node.graph.function or node in after.unfetchable):
-            continue
-        if {old.op, node.op} != {"Relu", "Relu6"}:
-            was, now = thresholds.of(old), thresholds.of(node)
-            if old.op != node.op or not was or not now or was == now:
-                continue
-        pairs = zip(old.inputs, node.inputs, strict=True)
-        varying = [(a, b) for a, b in pairs if influence.has(b) and not traversal.constant_of(b)]
-        reads_the_same = varying and all(match.same_source(a, b) for a, b in varying)
-        if reads_the_same and Reaches(after, influence).of(node) is Reach.RAN:
-            return node
-    return None
 
 
 def _amplified(array: np.ndarray) -> np.ndarray:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from regraft_service.ir import ops
+from collections.abc import Collection
+
+from regraft_service.formats import likely
+from regraft_service.ir import ops, traversal
+from regraft_service.ir.graph import Value
 from regraft_service.ir.tensors import Shape, fits, merge
 from regraft_service.validation import domains
 from regraft_service.validation.difference import difference
@@ -34,6 +38,25 @@ def mismatch(before: Side, after: Side, may_narrow: bool) -> str | None:
             if kept is None or difference(default, kept).error > 1e-6:
                 return f"input '{key}' has lost its default value, or has another, in the result"
     return None
+
+
+def computed_defaults(before: Side, after: Side, fixed: Collection[str]) -> list[str]:
+    """The inputs whose defaults are worked out in the graph, which feeding them would pass by."""
+
+    def source(key: str, side: Side) -> Value | None:
+        value = side.inputs.get(key)
+        if value is None or value.node.op != "PlaceholderWithDefault":
+            return None
+        default, fed = value.node.inputs[0], set(side.inputs.values())
+        nodes = traversal.upstream([default], fed)
+        return default if all(n.is_pure and not likely.is_source(n.op) for n in nodes) else None
+
+    return [
+        key
+        for key in before.inputs
+        if key not in fixed and (old := source(key, before)) and (new := source(key, after))
+        if not (traversal.constant_of(old) and traversal.constant_of(new))
+    ]
 
 
 def quantized(before: Side, after: Side) -> str | None:

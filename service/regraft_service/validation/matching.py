@@ -142,6 +142,8 @@ class Match:
             if not (commutes and self._same_inputs(a.inputs[::-1], b.inputs)):
                 return False
         keys = {key for node in (a, b) for key in node.proto.attr if key[:1] != "_"}
+        if b.functions and list(map(self._twins.get, b.functions)) == list(a.functions):
+            keys -= {key for key in keys if _only_names_functions(a, b, key)}
         return all(a.raw_attr(key) == b.raw_attr(key) for key in keys)
 
     def _same_inputs(self, a: list[Value], b: list[Value]) -> bool:
@@ -186,6 +188,12 @@ class Match:
         self.after.use_seeds({node.label: seed for node, seed in theirs.items()})
         # Pairing by order is a guess once there is a choice.
         return not (spare_a and spare_b) or len(spare_a) == len(spare_b) == 1
+
+
+def _only_names_functions(a: Node, b: Node, key: str) -> bool:
+    attrs = [node.proto.attr[key] for node in (a, b) if key in node.proto.attr]
+    named = [f for attr in attrs for f in (attr.func, *attr.list.func) if f.name]
+    return bool(named) and not any(function.attr for function in named)
 
 
 def _random_ops(side: Side) -> list[Node]:

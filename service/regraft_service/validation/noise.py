@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -84,12 +85,23 @@ class Dwarfed:
             # Below 1 the bound is absolute, since formulas for a function's tail differ in ratio.
             off = np.abs(a - b) > limit * np.maximum(np.abs(a), 1)
         off &= a != 0  # Where terms cancel exactly, another order of them need not.
-        if off.mean() >= _LEAST_SHARE:
+        if off.any():
             self._found[index] = want, got, off
 
     def settle(self, samples: Mapping[int, Sample], run: Run) -> None:
         """Judge the small values by their own scale, unless chance or rounding explains them."""
-        watch, found = self._watch, self._found
+        watch = self._watch
+        # Chance strikes few values, and other ones each time.
+        places = {
+            i: set(np.nonzero(np.atleast_1d(f[2]))[-1].tolist()) for i, f in self._found.items()
+        }
+        counts = Counter(place for group in places.values() for place in group)
+        recurring = {place for place, count in counts.items() if count >= max(len(samples) - 1, 3)}
+        found = {
+            index: (want, got, off)
+            for index, (want, got, off) in self._found.items()
+            if off.mean() >= _LEAST_SHARE or places[index] & recurring
+        }
         if 2 * len(found) < len(samples) or sum(off.sum() for *_, off in found.values()) < 2:
             return
         try:

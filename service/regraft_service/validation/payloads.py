@@ -30,19 +30,23 @@ _WORDS = [
     b"42",
     "\u65b0\u95fb caf\u00e9".encode(),
     b"x",
+    "\u00c9T\u00c9?".encode(),
     b" Two  gaps ",
 ]
 _MOST_WORDS = 200
 
 
-def for_input(value: Value, side: Side) -> Payload:
-    """By the nearest reader downstream; inside a loop's body if need be, as `map_fn` puts it."""
+def for_input(value: Value, side: Side, longest: int = 1) -> Payload:
+    """By the nearest reader downstream; inside a loop's body if need be, as `map_fn` puts it.
+
+    `longest` is the most values in a tf.Example's lists of free length.
+    """
     words = _vocabulary(side)
     for node in _readers(value, side):
         if node.op == "DecodeBase64":
-            inner = for_input(node.out, side)
+            inner = for_input(node.out, side, longest)
             return lambda rng, size: base64.urlsafe_b64encode(inner(rng, size))
-        if payload := _for_reader(node, side, words):
+        if payload := _for_reader(node, side, words, longest):
             return payload
     return partial(_text, words)
 
@@ -55,7 +59,7 @@ def _readers(value: Value, side: Side) -> Iterator[Node]:
                 yield from function
 
 
-def _for_reader(node: Node, side: Side, words: Sequence[bytes]) -> Payload | None:
+def _for_reader(node: Node, side: Side, words: Sequence[bytes], longest: int = 1) -> Payload | None:
     if node.op == "DecodeWav":
         return partial(
             _wav, max(node.attr("desired_samples"), 0), max(node.attr("desired_channels"), 1)
@@ -69,7 +73,7 @@ def _for_reader(node: Node, side: Side, words: Sequence[bytes]) -> Payload | Non
             (*feature, _feature_payload(node, feature[0], side, words))
             for feature in _features(node)
         ]
-        return partial(_example, features)
+        return partial(_example, features, longest)
     if node.op == "StringToNumber":
         return lambda rng, _: str(
             rng.integers(0, 3) if node.attr("out_type").is_integer else round(rng.normal(), 3)
@@ -174,10 +178,12 @@ def _feature_payload(
     return lambda rng, _: words[int(rng.integers(len(words)))]
 
 
-def _example(features: Sequence[tuple[Any, ...]], rng: Generator, size: int) -> bytes:
-    example = tf.train.Example()
+def _example(features: Sequence[tuple[Any, ...]], longest: int, rng: Generator, size: int) -> bytes:
+    # One length for all, since lists such as ids and their weights go together.
+    example, free = tf.train.Example(), int(rng.integers(longest)) + 1
     for (key, _), dtype, length, payload in features:
-        feature, count = example.features.feature[key.decode(errors="replace")], length or 1
+        feature = example.features.feature[key.decode(errors="replace")]
+        count = free if length is None else length or 1
         if dtype == STRING:
             feature.bytes_list.value.extend(payload(rng, size) for _ in range(count))
         elif dtype == INT64:

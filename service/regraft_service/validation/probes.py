@@ -32,7 +32,7 @@ _ANY_RANK = [
     (None, None, None, 1),
 ]
 _MOST_TRIES = 120
-_LARGEST_GUESS = 1 << 24
+_LARGEST_GUESS, _LARGEST_EXTRA = 1 << 24, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -43,20 +43,27 @@ class _Layout:
     """Which of each input's guessed shapes to take."""
     batch: int = 2
     size: int = 5
-    uneven: bool = False
+    stretched: int | None = None
+    """Which of an input's free axes, the batch aside, is longer than the others."""
     tame: bool = False
     extra_axis: bool = False
     """For inputs whose rank nothing settles, where axis 1 and axis -1 might otherwise be one."""
+    doubled: bool = False
+    """Whether the longer axis is twice the others, for a graph that takes only round sizes."""
+    staggered: bool = False
+    """Whether each input has a size of its own."""
 
 
 class Prober:
     def __init__(self, side: Side, hints: Hints, fixed: Sample, narrower: dict[str, Shape]) -> None:
         """`narrower` holds shapes that another model declares for the same inputs."""
-        self._side, self._seed = side, hints.seed
+        self._side, self.seed = side, hints.seed
         self.domains = {key: domains.domain_of(key, side) for key in side.inputs}
         self._given = [self._own(s) | self._own(fixed) for s in self._split(hints.feeds) or [{}]]
         for key, domain in self.domains.items():
-            domain.bounds = hints.ranges.get(key, domain.bounds)
+            if key in hints.ranges:
+                domain.bounds, domain.may_be_negative = hints.ranges[key], False
+                domain.is_mask = False
             if fits(narrower.get(key), domain.shape):
                 domain.shape = merge(domain.shape, narrower.get(key))
             shapes = [hints.shapes.get(key), *(s[key].shape for s in self._given if key in s)]
@@ -118,13 +125,17 @@ class Prober:
         if self._layout is None:
             return self._search(index, run)
         base = self._layout
-        batch = (base.batch, 1, 3, base.batch)[index % 4]
+        even = replace(base, batch=(base.batch, 1, 3, base.batch)[index % 4])
         layouts = [
-            *[replace(base, extra_axis=True)] * (index % 4 == 3),
-            _Layout(base.choice, batch, base.size, index % 4 == 2, base.tame),
-            _Layout(base.choice, batch, base.size, False, base.tame),
+            *(
+                [],
+                [replace(even, stretched=-2)],
+                [replace(even, stretched=-1), replace(even, stretched=-1, doubled=True)],
+                [replace(base, extra_axis=True)],
+            )[index % 4],
+            even,
             base,
-            _Layout(base.choice, base.batch, base.size, False, True),
+            replace(base, tame=True),
         ]
         tried: list[object] = []
         for layout in layouts:
@@ -138,6 +149,22 @@ class Prober:
                 except CannotRun as error:
                     self.rejection = str(error)
         return None
+
+    def resized(
+        self, batch: int | None = None, size: int | None = None, staggered: bool = False
+    ) -> Iterator[Sample]:
+        """A sample in other sizes than the first probe's, if they are free and not too large."""
+        base = self._layout
+        assert base is not None
+        layout = replace(
+            base, batch=batch or base.batch, size=size or base.size, staggered=staggered
+        )
+        shapes = self._shapes(0, layout)
+        if (
+            shapes != self._shapes(0, base)
+            and sum(map(math.prod, shapes.values())) < _LARGEST_EXTRA
+        ):
+            yield self._sample(0, layout)
 
     def _search(self, index: int, run: Callable[[Sample], T]) -> tuple[Sample, T]:
         self._side.session  # noqa: B018 - a graph that does not import needs no search.
@@ -211,7 +238,7 @@ class Prober:
             ),
             None,
         )
-        for key in (key for key in self.generated if key not in given):
+        for number, key in enumerate(key for key in self.generated if key not in given):
             options = self._options(self.domains[key])
             # An input that its readers say much about keeps its shape while the others vary.
             shape = options[
@@ -222,11 +249,12 @@ class Prober:
                 shape = (shape[0], 3, *shape[1:])
             has_batch = len(shape) != 3 or not self.domains[key].is_image or shape[-1] not in (1, 3)
             free = [axis for axis, size in enumerate(shape) if size is None]
-            sizes = dict.fromkeys(free, layout.size)
+            sizes = dict.fromkeys(free, layout.size + number * layout.staggered)
             if 0 in sizes and has_batch:
-                sizes[0] = rows or layout.batch
-            if layout.uneven and free and (free[-1] or not has_batch):
-                sizes[free[-1]] = layout.size + layout.size // 2 + 1
+                sizes[free.pop(0)] = rows or layout.batch
+            if layout.stretched and len(free) >= -layout.stretched:
+                extra = layout.size if layout.doubled else layout.size // 2 + 1
+                sizes[free[layout.stretched]] += extra
             shapes[key] = tuple(
                 sizes[axis] if size is None else size for axis, size in enumerate(shape)
             )
@@ -243,7 +271,7 @@ class Prober:
                     ).message.rstrip(".")
                 )
             rng, position = (
-                np.random.default_rng([self._seed, index, number]),
+                np.random.default_rng([self.seed, index, number]),
                 flags.index(key) if key in flags else 0,
             )
             sample[key] = values.generate(

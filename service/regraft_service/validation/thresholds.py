@@ -2,39 +2,57 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 import numpy as np
 
-from regraft_service.ir import traversal
+from regraft_service.ir import ops, traversal
+from regraft_service.ir.dtypes import FLOAT32, INT64
 from regraft_service.ir.graph import Node
 
 Threshold = tuple[str, float]
 """An op's type, and the value."""
 
-_COMPARERS = frozenset(
+COMPARERS = frozenset(
     "Minimum Maximum ClipByValue Greater GreaterEqual Less LessEqual Equal NotEqual".split()
 )
+_WRAPPERS = frozenset({"FloorMod", "Mod", "TruncateMod", "BitwiseAnd"})
 _MOST_TRIED = 4
+_LARGEST_CONSTANT = 16
 
 
 def of(node: Node) -> set[Threshold]:
     if node.op == "Relu6":
         return {("Minimum", 6.0)}
     if node.op == "Cast":
-        target = node.attr("DstT")
-        is_narrow = target.is_integer and np.iinfo(target.numpy).bits < 32
-        return {("Cast", float(np.iinfo(target.numpy).max))} if is_narrow else set()
-    constants = map(traversal.constant_of, node.inputs) if node.op in _COMPARERS else ()
-    return {
-        (node.op, float(c.array.reshape(-1)[0]))
-        for c in constants
-        if c and (c.attr("dtype").is_floating or c.attr("dtype").is_integer) and _is_single(c)
-    }
+        return {("Cast", limit) for limit in _largest_kept(node)}
+    applies = node.op in COMPARERS or node.op in _WRAPPERS
+    return {(node.op, value) for value in extremes(node)} if applies else set()
 
 
-def _is_single(constant: Node) -> bool:
-    return all(dim.size == 1 for dim in constant.tensor.tensor_shape.dim)
+def extremes(node: Node) -> list[float]:
+    """The least and the greatest number in each of its small constant inputs."""
+    constants = filter(None, map(traversal.constant_of, node.inputs))
+    arrays = (c.array for c in constants if _is_a_few_numbers(c))
+    return [value for a in arrays for value in sorted({float(a.min()), float(a.max())})]
+
+
+def _largest_kept(cast: Node) -> list[float]:
+    source, target = cast.attr("SrcT"), cast.attr("DstT")
+    # A size or an index is far below 2**24, but an id that the caller sends need not be.
+    is_id = source == INT64 and traversal.through_identities(cast.inputs[0]).node.op in ops.FEEDABLE
+    if target.is_integer and np.iinfo(target.numpy).bits < (64 if is_id else 32):
+        return [float(np.iinfo(target.numpy).max)]
+    return [2.0**24] if is_id and target == FLOAT32 else []
+
+
+def _is_a_few_numbers(constant: Node) -> bool:
+    dtype, size = (
+        constant.attr("dtype"),
+        math.prod(d.size for d in constant.tensor.tensor_shape.dim),
+    )
+    return (dtype.is_floating or dtype.is_integer) and 0 < size <= _LARGEST_CONSTANT
 
 
 def telling_values(old: Collection[Threshold], new: Collection[Threshold]) -> list[float]:

@@ -26,6 +26,7 @@ _FREE_RANGES = [
     (-0.1, 0.1),
 ]
 _FREE_INTEGERS = [(0, 1), (-3, 3), (0, 9), (0, 100)]
+_STEPS = [(0, 1), (1, 2), (3, 4), (5, 9)]
 
 
 def generate(
@@ -40,7 +41,8 @@ def generate(
     """Probe number `index` for the input at `position`. `tame` values are for a picky graph."""
     dtype = domain.dtype
     if domain.payload is not None:
-        items = [domain.payload(rng, size) for _ in range(int(np.prod(shape)))]
+        payload = domain.payload if tame or not index else domain.ragged_payload or domain.payload
+        items = [payload(rng, size) for _ in range(int(np.prod(shape)))]
         return np.array(items, object).reshape(shape)
     if (
         domain.default is not None
@@ -49,19 +51,24 @@ def generate(
         and dtype != BOOL
     ):
         if dtype.is_integer and index % 4 == 3 and not tame:
-            # Downwards, since it may be a size; a -1 or a 1 often has a meaning of its own.
+            # Downwards, since it may be a size; a -1 often has a meaning of its own.
             default = domain.default
-            return np.asarray(default - (default > 1) + (default == 0), dtype.numpy)
+            return np.asarray(default - (default > 1) + np.isin(default, (0, 1)), dtype.numpy)
         if index % 2 == 0 or tame or not dtype.is_floating:
             return domain.default
         return np.asarray(
             domain.default * rng.uniform(0.5, 1, shape) + 0.25 * (domain.default == 0), dtype.numpy
         )
+    if domain.is_mask and index % 4 != TIES and shape and shape[-1] > 1:
+        # A row that is all masked leaves only the mask's rounding, and either value may mask.
+        kept = rng.random(shape) < 0.6
+        kept[..., 0], kept[..., -1] = True, False
+        return kept.astype(dtype.numpy)
     if dtype == BOOL:
-        if np.prod(shape) > 1:
-            return rng.random(shape) < 0.5
+        if np.prod(shape) > 1 or position >= 5:
+            return np.asarray(rng.random(shape) < 0.5)
         # Successive probes count in binary, so that flags meet in every combination.
-        return np.full(shape, bool(index >> (position % 5) & 1))
+        return np.full(shape, bool(index >> position & 1))
     if dtype.is_floating or dtype.is_complex:
         values = _floats(domain, shape, index, rng, tame)
         if dtype.is_complex:
@@ -70,7 +77,9 @@ def generate(
     plain = dtype.numpy[0] if dtype.is_quantized else dtype.numpy
     limits = np.iinfo(plain)
     free = (limits.min, limits.max) if limits.bits == 8 else _FREE_INTEGERS[index % 4]
-    low, high = domain.bounds or (((0, 1), (1, 2))[index % 2] if tame or domain.steers else free)
+    low, high = domain.bounds or (
+        _STEPS[index % (2 if tame else 4)] if tame or domain.steers else free
+    )
     low = min(max(int(np.ceil(low)), limits.min), limits.max)
     high = max(min(int(high), limits.max), low)
     values = np.array(rng.integers(low, high, shape, plain, endpoint=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 import numpy as np
@@ -14,6 +14,7 @@ from regraft_service.ir import traversal
 from regraft_service.ir.graph import Node, Value
 from regraft_service.ir.tensors import Array
 from regraft_service.validation.difference import (
+    MASK_SIZE,
     Difference,
     difference,
     magnitude,
@@ -37,8 +38,9 @@ _GATES = _SQUASHERS | frozenset(
     Sign Cast TopKV2 Max Min Maximum Minimum ClipByValue GatherV2 StridedSlice""".split()
 )
 _MOST_WITNESSES, _LANDMARKS = 96, 16
-_MASKED_LOGIT = -1e4
+_MASKED_LOGIT = -MASK_SIZE
 _KEPT_VALUES = 4096
+_GAP = 0.02
 
 
 class Role(Enum):
@@ -48,7 +50,7 @@ class Role(Enum):
     WITNESS = auto()
     """Where a rewritten part hands over to an unchanged one."""
     OPERAND = auto()
-    """What a Select, a Gather or a branch is given, and may pass over."""
+    """What a Select or a branch is given, and may pass over."""
     LANDMARK = auto()
     """Only for the plot of error along the depth."""
 
@@ -76,6 +78,10 @@ class Watch:
     is_empty: bool = True
     varies: bool = False
     _first: Array | None = None
+    _mask: float = 0.0
+    """The size of huge values that stand far from the rest, once two probes have had the same."""
+    _suspect: tuple[float, int, Array, Array] | None = None
+    """The first probe with such values: their size, its number, and both tensors."""
 
     def measure(self, want: Array, got: Array) -> Difference:
         if (
@@ -84,7 +90,7 @@ class Watch:
             or not want.size
             or not -want.ndim <= self.shift_axis < want.ndim
         ):
-            return difference(want, got)
+            return self._beside_masks(want, got)
         a, b = self._centred(want), self._centred(got)
         found, scale = (
             difference(a, b),
@@ -96,17 +102,38 @@ class Watch:
             else Difference(found.absolute / scale, found.absolute, scale)
         )
 
+    def _beside_masks(self, want: Array, got: Array) -> Difference:
+        """A mask does not set the scale of the scores beside it."""
+        whole = difference(want, got)
+        if not _is_near(whole.scale, self._mask) or (rest := _unmasked(want, whole.scale)) is None:
+            return whole
+        found = difference(want[rest], got[rest])
+        return replace(found, error=max(found.error, whole.error))
+
     def _centred(self, logits: Array) -> Array:
         values = numbers(logits)
         with np.errstate(invalid="ignore"):
             return np.maximum(values - values.max(self.shift_axis, keepdims=True), _MASKED_LOGIT)
 
     def record(self, probe: int, want: Array, got: Array) -> Difference:
-        found = self.differences[probe] = self.measure(want, got)
+        found = self.measure(want, got)
+        if self.tolerance and not self._mask and _unmasked(want, found.scale) is not None:
+            if self._suspect and _is_near(found.scale, self._suspect[0]):
+                self._mask, self._first = found.scale, None
+                self._note(*self._suspect[1:], self.measure(*self._suspect[2:]))
+                found = self.measure(want, got)
+            self._suspect = None if self._mask else (found.scale, probe, want, got)
+        self.differences[probe] = found
+        self._note(probe, want, got, found)
+        return found
+
+    def _note(self, probe: int, want: Array, got: Array, found: Difference) -> None:
+        if found.scale < _GAP * self._mask and not found.mismatch:
+            masked = np.abs(numbers(want)) >= _GAP * self._mask
+            want, got = (np.where(masked, np.zeros_like(x), x) for x in (want, got))
         self._note_life(want, found.scale)
         if self.role in (Role.OUTPUT, Role.AHEAD) and want.dtype != object and want.size:
             self._note_closeness(probe, want, got, found)
-        return found
 
     def _note_life(self, array: Array, scale: float) -> None:
         self.is_empty &= not array.size
@@ -184,6 +211,20 @@ class Watch:
             check.relative_l2, check.cosine = self.relative_l2, min(self.cosines)
             check.top1_agreement = float(np.mean(self.agreements)) if self.agreements else None
         return check
+
+
+def _is_near(size: float, other: float) -> bool:
+    return abs(size - other) < _GAP * other
+
+
+def _unmasked(array: Array, largest: float) -> Array | None:
+    """Where it is small, if everywhere else it is as large as a mask."""
+    if largest < 0.9 * MASK_SIZE:
+        return None
+    sizes = np.abs(numbers(array))
+    rest = sizes < _GAP * largest
+    # Two masks that overlap add up to twice the size of one.
+    return rest if sizes[rest].any() and not (~rest & (sizes < 0.25 * largest)).any() else None
 
 
 class Tolerances:

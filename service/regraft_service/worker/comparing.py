@@ -33,6 +33,7 @@ def compare(
     base = replace(
         stamp,
         model=before.name,
+        compared_with=job.after.name[:300],
         nodes_before=before.module.node_count,
         bytes_before=size_of(before),
     )
@@ -94,6 +95,22 @@ def _bind_like(after: Model, before: Model) -> str | None:
             f"{after.name} has no output '{missing[0]}'. If the models end differently, name the "
             "outputs that they share."
         )
+    if lost := _lost_key(before, after):
+        return f"{after.name} has no {lost}, which callers of {before.name} use."
     if unfed := likely.likely_inputs(outputs.values(), set(inputs.values()), defaults=False):
         return f"{after.name} needs the input '{unfed[0].name}', which {before.name} does not."
     return None
+
+
+def _lost_key(before: Model, after: Model) -> str | None:
+    """A tensor of the same name is no use to a caller who asks for it by a signature's key."""
+    old, signatures = before.signatures.get(before.signature), after.signatures
+    if old is None or not signatures:
+        return None
+    if (new := signatures.get(before.signature)) is None:
+        return f"signature '{before.signature}'"
+    lost = (key for key in before.module.outputs if key in old.outputs and key not in new.outputs)
+    if key := next(lost, None):
+        return f"output key '{key}'"
+    renamed = (k for k in old.inputs if k not in new.inputs and k in after.module.inputs)
+    return next((f"input key '{key}'" for key in renamed if new.inputs.keys() - old.inputs), None)
