@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from regraft_service.formats.model import Kind, Model
-from regraft_service.ir import traversal
+from regraft_service.ir import ops, traversal
 from regraft_service.ir.graph import Graph
 from regraft_service.ir.pruning import function_attr
 
@@ -30,7 +30,7 @@ def drop_twins(model: Model) -> Iterator[str]:
     unlinked = [f for group in groups.values() if any(map(_edited, group)) for f in group]
     for function in unlinked:
         assert function.function is not None
-        for key in ("api_implements", "api_preferred_device"):
+        for key in ops.TWIN_ATTRS:
             function.function.attr.pop(key, None)
     if unlinked:
         yield (

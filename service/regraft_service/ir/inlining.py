@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from regraft_service.ir import attrs, ops, traversal
 from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import Graph, Node, Value
+from regraft_service.ir.waiting import keep_waiting
 
 
 def callee(node: Node) -> Graph | None:
@@ -80,10 +81,17 @@ def expand_body(
     return results, list(dict.fromkeys(effects)), copies
 
 
-def inline_call(edit: Editor, call: Node) -> list[Node]:
-    """Replace a call by its function's body, named `call/...`. Returns the new nodes."""
+def inline_call(edit: Editor, call: Node, awaited: Collection[int]) -> list[Node]:
+    """Replace a call by its function's body, named `call/...`. Returns the new nodes.
+
+    A call computes every input, so an Assert ahead of one that its body ignores still runs.
+    `awaited` are the slots of the inputs for which that matters.
+    """
     body = callee(call)
     assert body is not None
+    if awaited:
+        read = traversal.upstream(body.returns[port] for port in call.used_ports)
+        keep_waiting(edit, call, [call.inputs[s] for s in awaited if body.args[s] not in read])
     results, effects, copies = expand_body(edit, body, call.inputs, call, f"{call.name}/")
     if copies or results:
         for control in list(call.controls) if results or effects else ():
@@ -110,19 +118,9 @@ def inline_calls(
         if reason := why_not_inline(call):
             edit.skip(call, reason)
             continue
-        _await_ignored_inputs(edit, call, after_effects)
-        follows_effect, added = call in after_effects, inline_call(edit, call)
+        awaited = [slot for slot, value in enumerate(call.inputs) if value.node in after_effects]
+        follows_effect, added = call in after_effects, inline_call(edit, call, awaited)
         after_effects.update(added if follows_effect else ())
         pending += [node for node in reversed(added) if callee(node)]
         done += 1
     return done
-
-
-def _await_ignored_inputs(edit: Editor, call: Node, after_effects: set[Node]) -> None:
-    """A call computes every input, so an Assert ahead of one that its body ignores runs."""
-    body = callee(call)
-    assert body is not None
-    read = traversal.upstream(body.returns[port] for port in call.used_ports)
-    for arg, value in zip(body.args, call.inputs, strict=True):
-        if arg not in read and value.node in after_effects and value not in edit.module.fed:
-            edit.add_control(call, edit.anchor(value))

@@ -40,6 +40,11 @@ RANDOM = frozenset(
 # Stateful by their definitions, but nothing is lost if one whose result is unused does not run.
 READ_ONLY = RANDOM | VARIABLES | {"ReadVariableOp", "ResourceGather", "ResourceGatherNd"}
 
+TWIN_ATTRS = ("api_implements", "api_preferred_device")
+"""A function's attrs that let a runtime swap in another, such as its cuDNN twin."""
+GRADIENT_PAIR_ATTRS = ("forward_function_name", "backward_function_name")
+"""Those that name a function which TensorFlow resolves when it takes a gradient."""
+PAIRING_ATTRS = TWIN_ATTRS + GRADIENT_PAIR_ATTRS
 
 Types = list[DType | None] | None
 """One dtype for each tensor; None where the attrs do not tell."""

@@ -10,8 +10,6 @@ from regraft_service.ir.graph import Graph, Module, Node
 
 _ASSIGNS = ("Assign", "AssignVariableOp")
 _TABLE_INITIALIZERS = ("InitializeTable", "LookupTableImport")
-# Names of other functions that TensorFlow resolves when it takes a gradient.
-_PAIRED_FUNCTION_ATTRS = ("forward_function_name", "backward_function_name")
 
 
 def prune(edit: Editor, keep: Iterable[Node] = ()) -> None:
@@ -55,7 +53,7 @@ def _needed_functions(module: Module) -> set[Graph]:
             continue
         needed.add(found)
         names += [called.name for node in found for called in node.functions]
-        names += [function_attr(found, key).decode() for key in _PAIRED_FUNCTION_ATTRS]
+        names += [function_attr(found, key).decode() for key in ops.GRADIENT_PAIR_ATTRS]
         names += [gradient_of.get(found.name, ""), *_named_in_strings(found)]
         names += twins.get(function_attr(found, "api_implements"), [])
     return needed

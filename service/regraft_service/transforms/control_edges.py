@@ -5,10 +5,10 @@ from __future__ import annotations
 from regraft_service.ir import ops, traversal
 from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import ARG, Graph, Node
+from regraft_service.ir.waiting import finishes_early
 from regraft_service.transforms.cleanup.ordering import (
     Ordering,
     acts,
-    finishes_early,
     surely_before,
 )
 

@@ -17,7 +17,6 @@ from regraft_service.ir.graph import Graph, Module, Node, Value
 from regraft_service.pipeline.context import Context
 from regraft_service.pipeline.parameters import NoArguments
 from regraft_service.transforms import cutting, freezing, inner_tensors
-from regraft_service.transforms.variable_flow import PAIRING_ATTRS
 
 
 @dataclass
@@ -125,7 +124,7 @@ def copy_functions(edit: Editor, donor: Module, nodes: Iterable[Node]) -> dict[s
             for attr in node_def.attr.values():
                 rename_functions_in(attr, names)
         if not _has_same(host, proto):
-            for key in PAIRING_ATTRS:
+            for key in ops.PAIRING_ATTRS:
                 proto.attr.pop(key, None)
         suffix = 0
         while host.signature(proto.signature.name) and not _has_same(host, proto):

@@ -10,6 +10,7 @@ from regraft_service.ir.editor import Editor, refuse
 from regraft_service.ir.graph import ARG, Graph, Module, Node, Value
 from regraft_service.ir.inlining import callee, inline_call, why_not_inline
 from regraft_service.transforms import endpoints
+from regraft_service.transforms.cleanup.ordering import Ordering
 
 
 def locate(module: Module, name: str) -> Value:
@@ -67,7 +68,7 @@ def surface(edit: Editor, values: Sequence[Value]) -> list[Value]:
         if clash := next((n for n in body if prefix + n.name in module.main.by_name), None):
             raise refuse(f"'{prefix}{clash.name}' exists already. Run `inline_functions` first.")
         waiting = [index for index, path in enumerate(paths) if path and path[0] is call]
-        inline_call(edit, call)
+        inline_call(edit, call, Ordering(module.main).slots_after_effects(call))
         for index in waiting:
             path = paths[index] = paths[index][1:]
             inner = path[0] if path else found[index].node

@@ -29,13 +29,6 @@ _READERS = {
     "DisableCopyOnRead": "NoOp",
 } | dict.fromkeys(_INITIALIZED, "Const")
 _HANDLE_ATTRS = ("_output_shapes", "_handle_dtypes", "_handle_shapes", "_read_only_resource_inputs")
-# Each names, or pairs the function with, another that would go on expecting handles.
-PAIRING_ATTRS = (
-    "api_implements",
-    "api_preferred_device",
-    "forward_function_name",
-    "backward_function_name",
-)
 
 
 class VariableFlow:
@@ -162,7 +155,8 @@ class VariableFlow:
         declared.type = dtype
         declared.ClearField("handle_data")
         declared.ClearField("experimental_full_type")
-        for key in PAIRING_ATTRS:
+        # A function paired with this one would go on expecting handles.
+        for key in ops.PAIRING_ATTRS:
             function.attr.pop(key, None)
         edit.module.forget_signature(graph.name)
 

@@ -10,6 +10,7 @@ from regraft_service.ir import tensors, traversal
 from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import Node, Value
 from regraft_service.ir.tensors import Array, Shape
+from regraft_service.ir.waiting import keep_waiting
 from regraft_service.ir.weights import TOKEN_SIZE
 from regraft_service.transforms.cleanup import ordering
 from regraft_service.transforms.cleanup.evaluation import WORKING_ROOM
@@ -165,14 +166,14 @@ class Algebra:
     def _absorb(self, node: Node, inner: Node, dropped: list[Value] | None = None) -> None:
         """Make `node` wait for all that `inner` did, but for the tensor that it goes on reading."""
         self.edit.inherit_controls(node, [inner])
-        ordering.keep_waiting(self.edit, node, [*inner.inputs[1:], *(dropped or ())])
+        keep_waiting(self.edit, node, [*inner.inputs[1:], *(dropped or ())])
 
     def _cancel(self, node: Node, source: Value, what: str, inner: Node | None = None) -> None:
         if self._may_change(node, source):
             others = list(_other_inputs(node, inner.out if inner else source))
             if inner:
                 self._absorb(node, inner)
-            ordering.keep_waiting(self.edit, node, others)
+            keep_waiting(self.edit, node, others)
             hand_on(self.edit, node, source)
             self.edit.count(what)
 

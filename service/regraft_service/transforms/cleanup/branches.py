@@ -11,8 +11,8 @@ from regraft_service.ir import frames, inlining, ops, tensors, traversal
 from regraft_service.ir.dtypes import BOOL, INT32
 from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import RETURN, Graph, Node, Value
-from regraft_service.transforms.cleanup.calls import inline
-from regraft_service.transforms.cleanup.ordering import Ordering, keep_waiting
+from regraft_service.ir.waiting import keep_waiting
+from regraft_service.transforms.cleanup.ordering import Ordering
 
 _CARRIERS = frozenset({"Identity", "Enter", "Switch"})
 
@@ -51,7 +51,7 @@ def _take_branch(edit: Editor, node: Node, awaited: list[int]) -> None:
     keep_waiting(edit, node, node.inputs[:1])
     edit.rewrite(node, op, node.inputs[1:], f=target, Tin=node.attr("Tin"), Tout=node.attr("Tout"))
     if inlining.why_not_inline(node) is None:
-        inline(edit, node, awaited)
+        inlining.inline_call(edit, node, awaited)
     edit.count("branches resolved")
 
 

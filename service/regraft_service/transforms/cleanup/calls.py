@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from regraft_service.ir import inlining, ops, tensors, traversal
+from regraft_service.ir import inlining, ops, tensors
 from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import Graph, Node
-from regraft_service.transforms.cleanup.ordering import Ordering, keep_waiting
+from regraft_service.transforms.cleanup.ordering import Ordering
 
 _MOST_NODES_ADDED = 5_000
 _MOST_BYTES_ADDED = 256 << 10
@@ -39,18 +39,8 @@ def inline_all(edit: Editor, trainable: bool) -> None:
             if reason := for_all or _why_keep_call(edit, call, trainable):
                 edit.skip(call, reason)
             else:
-                inline(edit, call, awaited[call])
+                inlining.inline_call(edit, call, awaited[call])
                 edit.count("calls inlined")
-
-
-def inline(edit: Editor, call: Node, awaited: Collection[int]) -> None:
-    """`awaited` are the slots of the inputs that must be computed even if the body ignores them."""
-    body = inlining.callee(call)
-    assert body is not None
-    if awaited:
-        read = traversal.upstream(body.returns[port] for port in call.used_ports)
-        keep_waiting(edit, call, [call.inputs[s] for s in awaited if body.args[s] not in read])
-    inlining.inline_call(edit, call)
 
 
 def _callees_first(sites: dict[Graph, list[Node]]) -> list[Graph]:

@@ -11,7 +11,6 @@ from functools import cached_property
 from itertools import islice
 
 from regraft_service.ir import ops, traversal
-from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import Graph, Node, Value
 from regraft_service.runtime.policy import ALLOWED
 
@@ -35,11 +34,6 @@ def _op_acts(node: Node) -> bool:
     if node.functions:
         return node.op not in ALLOWED and node.op not in node.graph.module.functions
     return node.op not in ALLOWED or node.op in _CHECKS or node.op in IN_PLACE or node.has_effects
-
-
-def finishes_early(node: Node) -> bool:
-    """Once TensorFlow has inlined it, waiting for the node no longer means waiting for a result."""
-    return bool(node.functions) and not node.is_pure
 
 
 def may_be_overwritten(value: Value) -> bool:
@@ -141,16 +135,3 @@ def surely_before(values: Iterable[Value], controls: Iterable[Node] = ()) -> set
 def _needs_all_inputs(node: Node) -> bool:
     # A call may be inlined, and a loop's border changes how often a node runs.
     return (node.op not in ops.V1_CONTROL_FLOW or node.op in ops.SWITCHES) and not node.functions
-
-
-def keep_waiting(edit: Editor, node: Node, dropped: Iterable[Value]) -> None:
-    """Give `node` control edges in place of inputs whose values it no longer needs."""
-    for value in dropped:
-        if value in edit.module.fed:
-            continue
-        if value.node.op == "Const":
-            edit.inherit_controls(node, [value.node])
-        elif finishes_early(value.node):
-            edit.add_control(node, edit.add("Identity", [value], near=value.node))
-        else:
-            edit.add_control(node, edit.anchor(value))

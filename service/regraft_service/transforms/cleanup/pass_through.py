@@ -10,14 +10,13 @@ from regraft_service.ir import ops, traversal
 from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import Node, Value
 from regraft_service.ir.journal import Promise
+from regraft_service.ir.waiting import finishes_early, keep_waiting
 from regraft_service.pipeline.context import Context
 from regraft_service.pipeline.registry import transform
 from regraft_service.transforms import control_edges
 from regraft_service.transforms.cleanup import training
 from regraft_service.transforms.cleanup.ordering import (
     Ordering,
-    finishes_early,
-    keep_waiting,
     may_be_overwritten,
     overwritten_in_place,
     surely_before,

@@ -11,10 +11,10 @@ from regraft_service.ir import ops, tensors, traversal
 from regraft_service.ir.editor import Editor
 from regraft_service.ir.graph import Graph, Node, Value
 from regraft_service.ir.tensors import Array, Shape
+from regraft_service.ir.waiting import keep_waiting
 from regraft_service.runtime.environment import Environment
 from regraft_service.runtime.shapes import infer_shapes
 from regraft_service.transforms.cleanup import kernels
-from regraft_service.transforms.cleanup.ordering import keep_waiting
 
 _FREE = -1
 
