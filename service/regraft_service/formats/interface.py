@@ -2,25 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from regraft.errors import Reason, RegraftError, did_you_mean
 from regraft_service.formats import likely, meta_graph
 from regraft_service.formats.meta_graph import Endpoints
 from regraft_service.formats.model import Model
-from regraft_service.ir.graph import Graph, Node, Value
+from regraft_service.ir import ops
+from regraft_service.ir.graph import Graph, Module, Node, Value
 
 _DEFAULT_SIGNATURES = ("serving_default", "default")
 
 
 def bind(
-    model: Model, inputs: Sequence[str] = (), outputs: Sequence[str] = (), signature: str = ""
+    model: Model,
+    inputs: Sequence[str] = (),
+    outputs: Sequence[str] = (),
+    signature: str = "",
+    valued: Collection[str] = (),
+    hinted: Collection[str] = (),
 ) -> None:
-    """Set the module's inputs and outputs: those named, completed from a signature or the graph."""
+    """Set the module's inputs and outputs: those named, completed from a signature or the graph.
+
+    `valued` are the names that the caller gave a value, and `hinted` those with any hint.
+    """
+    keys = {key for ends in model.signatures.values() for key in ends.inputs}
     try:
+        if not (inputs or keys):
+            inputs = _inner_tensors(model.module.main, valued)
         _bind(model, inputs, outputs, signature)
     except RegraftError as error:
         raise error.within(model.name) from None
+    _add_placeholders(model.module, [name for name in hinted if name not in keys])
+
+
+def _inner_tensors(graph: Graph, names: Collection[str]) -> list[str]:
+    """A value for a computed tensor cuts the graph there, as naming it as an input would."""
+    nodes = {name: graph.by_name.get(name.partition(":")[0]) for name in sorted(names)}
+    return [name for name, node in nodes.items() if node and node.op not in ops.FEEDABLE]
+
+
+def _add_placeholders(module: Module, names: Collection[str]) -> None:
+    """A hint makes an input of a placeholder that was left out, such as one with a default."""
+    nodes = [module.main.by_name.get(name.removesuffix(":0")) for name in names]
+    values = [node.out for node in nodes if node and node.op in ops.FEEDABLE]
+    added = {value.name: value for value in values if value not in module.inputs.values()}
+    module.set_interface(module.inputs | added, module.outputs)
 
 
 def _bind(model: Model, inputs: Sequence[str], outputs: Sequence[str], signature: str) -> None:

@@ -14,7 +14,7 @@ from regraft.v1 import regraft_pb2 as pb
 from regraft_service.formats import interface, reading
 from regraft_service.formats.model import Model
 from regraft_service.formats.writing import Form
-from regraft_service.ir import checks, ops
+from regraft_service.ir import checks
 from regraft_service.limits import Limits
 from regraft_service.runtime.environment import Environment
 from regraft_service.validation.hints import Hints, Sample
@@ -42,30 +42,8 @@ def checked(source: reading.Source, limits: Limits) -> Model:
 
 
 def bind(model: Model, scope: pb.Scope, hints: Hints) -> None:
-    """A tensor that has a value among the hints is an input, even if the scope left it out."""
-    keys = {key for ends in model.signatures.values() for key in ends.inputs}
-    graph, inputs = model.module.main, list(scope.inputs)
-    for name in (
-        {key for sample in hints.feeds for key in sample} - keys - {""}
-        if not inputs and not keys
-        else ()
-    ):
-        node = graph.by_name.get(name.removesuffix(":0")) or graph.by_name.get(
-            name.partition(":")[0]
-        )
-        if node is not None and node.op not in ops.FEEDABLE:
-            inputs.append(name)
-    interface.bind(
-        model, sorted(inputs) if not scope.inputs else inputs, scope.outputs, scope.signature
-    )
-    module = model.module
-    optional = [graph.by_name.get(name.removesuffix(":0")) for name in hints.named_inputs]
-    extra = {
-        n.out.name: n.out
-        for n in optional
-        if n and n.op in ops.FEEDABLE and n.out not in module.inputs.values() and n.name not in keys
-    }
-    module.set_interface(module.inputs | extra, module.outputs)
+    valued = {name for sample in hints.feeds for name in sample}
+    interface.bind(model, scope.inputs, scope.outputs, scope.signature, valued, hints.named_inputs)
 
 
 def hints_of(validation: pb.Validation) -> Hints:
