@@ -116,6 +116,7 @@ class _Quantizer:
         low, high = args.fallback_min, args.fallback_max
         self.fallback = None if low is None or high is None else (low, high)
         self._made: dict[Value, Quantized] = {}
+        self._converted: set[Node] = set()
         self._trained: set[Node] = set()
         """The fake-quant nodes whose range has been applied further up."""
 
@@ -133,12 +134,14 @@ class _Quantizer:
         if not all(np.isfinite(constant.array).all() for constant in constants):
             return "a constant that it reads holds NaN or infinity"
         edit, paths = self.edit, [weight_uses.path_to_source(value) for value in floats]
-        edit.inherit_controls(node, [passed for path in paths for passed in path])
+        passed = [step for path in paths for step in path if step not in self._converted]
+        edit.inherit_controls(node, passed)
         inputs = self._arrange(node, [self._quantized(value, node) for value in floats])
         name = f"{node.name}/eightbit"
         core = edit.add(counterpart.op, inputs, near=node, name=name, **counterpart.attrs(node))
         # Eight-bit consumers read past the node, so its control edges must hold here too.
         edit.inherit_controls(core, [node])
+        self._converted.add(node)
         result = self._narrow(core, node) if counterpart.wide_type_attr else core.outputs
         edit.rewrite(node, "Dequantize", result, mode=_MODE)
         for path in paths:
