@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import itertools
+import math
 import os
 import random
 import re
@@ -43,6 +44,7 @@ _BY_CODE = {
     grpc.StatusCode.UNAUTHENTICATED: Reason.UNAUTHENTICATED,
     grpc.StatusCode.RESOURCE_EXHAUSTED: Reason.LIMIT_EXCEEDED,
 }
+_NOT_TAKEN = (Reason.UNAVAILABLE, Reason.QUEUE_FULL)
 _QUEUE_PATIENCE = 600.0
 """The seconds for which a call with no timeout keeps asking a full queue."""
 
@@ -130,7 +132,7 @@ class Transport:
         self._tls = bool(tls or ca_file or cert_file)
         self._token, self._retries = token and token.strip(), retries
         credentials = (
-            grpc.ssl_channel_credentials(*map(_read, (ca_file, key_file, cert_file)))
+            grpc.ssl_channel_credentials(*map(_read_pem, (ca_file, key_file, cert_file)))
             if self._tls
             else None
         )
@@ -155,40 +157,31 @@ class Transport:
         if self._token:
             metadata.append(("authorization", f"Bearer {self._token}"))
         outages = 0
-        for tries in itertools.count():
-            if self._closed:
-                raise RegraftError(Reason.CANCELLED, "the client is closed.")
-            index = (first + tries) % len(self._stubs)
-            left = None if timeout is None else timeout - (time.monotonic() - start)
-            try:
-                return work(
-                    Attempt(self._stubs[index], {"timeout": left, "metadata": metadata}, cancel)
-                )
-            except grpc.FutureCancelledError:
-                raise RegraftError(
-                    Reason.CANCELLED, "the call was cancelled.", request_id
-                ) from None
-            except grpc.RpcError as failure:
-                error, asked = self._explain(failure, index, request_id, timeout)
-            # A busy server is a live one, so a dead replica beside it must not use up the retries.
-            outages = outages + 1 if error.reason is Reason.UNAVAILABLE else 0
-            rounds, untried = divmod(tries + 1, len(self._stubs))
-            pause = (
-                0.0
-                if untried
-                else max(asked, min(0.125 * 2 ** min(rounds, 8), 5.0)) * random.uniform(1, 1.5)
-            )
-            patience = _QUEUE_PATIENCE if timeout is None else timeout
-            if error.reason is Reason.QUEUE_FULL:
-                again = self._retries > 0 and time.monotonic() - start + pause < patience
-            else:
-                in_time = timeout is None or time.monotonic() - start + pause < timeout
-                again = (
-                    error.reason is Reason.UNAVAILABLE
-                    and in_time
-                    and outages < (self._retries + 1) * len(self._stubs)
-                )
-            if not again or cancel.event.wait(pause):
+        for rounds in itertools.count(1):
+            refusals = []
+            for index in ((first + step) % len(self._stubs) for step in range(len(self._stubs))):
+                if self._closed:
+                    raise RegraftError(Reason.CANCELLED, "the client is closed.")
+                left = None if timeout is None else timeout - (time.monotonic() - start)
+                options = {"timeout": left, "metadata": metadata}
+                try:
+                    return work(Attempt(self._stubs[index], options, cancel))
+                except grpc.FutureCancelledError:
+                    message = "the call was cancelled."
+                    raise RegraftError(Reason.CANCELLED, message, request_id) from None
+                except grpc.RpcError as failure:
+                    error, asked = self._explain(failure, index, request_id, timeout)
+                if error.reason not in _NOT_TAKEN or cancel.event.is_set():
+                    raise error
+                refusals.append((error, asked))
+            # A busy server is a live one, so a dead replica beside it does not use up the retries.
+            error, asked = max(refusals, key=lambda refusal: refusal[0].reason is Reason.QUEUE_FULL)
+            is_busy = error.reason is Reason.QUEUE_FULL
+            outages = 0 if is_busy else outages + 1
+            pause = max(asked, min(0.125 * 2 ** min(rounds, 8), 5.0)) * random.uniform(1, 1.5)
+            patience = timeout or (_QUEUE_PATIENCE if is_busy else math.inf)
+            in_time = time.monotonic() - start + pause < patience
+            if not (in_time and self._retries >= max(outages, 1)) or cancel.event.wait(pause):
                 break
         raise error
 
@@ -241,11 +234,17 @@ def _checked(address: str) -> str:
     return address if ":" in address else f"{address}:50051"
 
 
-def _read(path: str | os.PathLike[str] | None) -> bytes | None:
+def _read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
+    if path is None:
+        return None
     try:
-        return None if path is None else Path(path).read_bytes()
+        data = Path(path).read_bytes()
     except OSError as error:
         raise paths.file_error("read", path, error) from None
+    if b"-----BEGIN " not in data:
+        message = f"{path} is not a certificate or key in PEM format. `openssl x509` converts one."
+        raise RegraftError(Reason.BAD_ARGUMENT, message)
+    return data
 
 
 def _trace_context() -> list[tuple[str, str]]:

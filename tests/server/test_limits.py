@@ -1,4 +1,5 @@
 import io
+import socket
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import tensorflow.compat.v1 as tf
 import regraft
 from regraft.v1 import regraft_pb2 as pb
 from regraft.v1 import regraft_pb2_grpc
+from regraft_service.server.jobs import expected_memory
 from support.graphs import graph_of, relu_graph
 from support.servers import eventually, serve
 
@@ -109,3 +111,67 @@ def test_jobs_wait_for_memory_and_a_full_queue_is_retried(tight, client):
             nap(impatient)
         assert caught.value.reason == "QUEUE_FULL"
         assert all(job.result().report.steps for job in (*first, pool.submit(nap, client)))
+
+
+def test_a_dead_replica_does_not_use_up_the_retries_while_another_is_only_busy(tmp_path):
+    with (
+        serve(tmp_path, "--max-queue=0", hazards=True) as server,
+        socket.socket() as dead,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        dead.bind(("127.0.0.1", 0))
+        addresses = [server.address, f"127.0.0.1:{dead.getsockname()[1]}"]
+        with regraft.Client(addresses, retries=1) as patient, regraft.Client(addresses[0]) as hog:
+            pool.submit(hog.transform, relu_graph(), "hazard_sleep(amount=600)")
+            eventually(lambda: server.metric("regraft_jobs_in_flight") == 1)
+            waiting = pool.submit(patient.transform, relu_graph())
+            eventually(
+                lambda: (
+                    waiting.done()
+                    or server.metric("regraft_requests_total", code="RESOURCE_EXHAUSTED") >= 5
+                )
+            )
+            for _ in addresses:  # Whichever is tried last, the error is the live server's.
+                with (
+                    regraft.Client(addresses, retries=0) as impatient,
+                    pytest.raises(regraft.RegraftError, match="--max-queue"),
+                ):
+                    impatient.transform(relu_graph())
+                addresses.reverse()
+            hog.close()
+            assert waiting.result().report.verdict == "equivalent"
+
+
+@pytest.mark.parametrize(
+    "name", ["variables/variables.data-00000-of-00001", "checkpoint-00000-of-00002", "checkpoint"]
+)
+def test_variables_are_expected_to_take_more_memory_than_constants(name):
+    def expected(file):
+        return expected_memory(pb.TransformJob(files=[{"name": f"model/{file}", "size": 10**10}]))
+
+    assert round(expected("graph.pb") / 1e10) == 3 and round(expected(name) / 1e10) == 5
+
+
+def test_a_refused_request_gets_the_next_place_ahead_of_a_newcomer(tmp_path):
+    release = threading.Event()
+
+    def slow_upload():
+        yield pb.TransformRequest(job={"files": [{"name": "model/g", "size": 9}]})
+        release.wait(60)
+
+    with serve(tmp_path, "--max-queue=2") as server, grpc.insecure_channel(server.address) as line:
+        stub = regraft_pb2_grpc.RegraftServiceStub(line)
+
+        def is_refused(request_id):
+            with pytest.raises(grpc.RpcError) as caught:
+                list(stub.Transform(iter([pb.TransformRequest(job={})]), 60, request_id))
+            return caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+        holders = [stub.Transform(slow_upload()) for _ in range(3)]
+        eventually(lambda: server.metric("regraft_jobs_queued") == 3)
+        early, late = ([("x-request-id", name * 16)] for name in "ab")
+        assert is_refused(early)
+        holders[0].cancel()
+        eventually(lambda: server.metric("regraft_jobs_queued") == 2)
+        assert is_refused(late) and not is_refused(early)
+        release.set()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 import shutil
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
@@ -26,6 +27,7 @@ NextChunk = Callable[[], Awaitable[pb.Chunk | None]]
 OnProgress = Callable[[str, str], Awaitable[None]]
 
 _BASE_MEMORY = 256 << 20
+_CHECKPOINT = re.compile(r"(/checkpoint|-of-\d+)$")
 
 
 class Jobs:
@@ -50,7 +52,7 @@ class Jobs:
         transfer.check_files(files, self._limits)
         size = request.facts["bytes"] = sum(file.size for file in files)
         with contextlib.ExitStack() as held:
-            with self._pool.admit():
+            with self._pool.admit(request.id):
                 folders: list[Path] = []
                 workers: list[Worker] = []
                 space = contextlib.ExitStack()
@@ -61,7 +63,7 @@ class Jobs:
                 if not self._pool.has_room:
                     await on_progress("queued", "")
                 queued = time.monotonic()
-                async with self._pool.worker(_expected_memory(job, size)) as worker:
+                async with self._pool.worker(expected_memory(job)) as worker:
                     workers.append(worker)
                     self._metrics.queue_wait.observe(waited := time.monotonic() - queued)
                     request.facts["queued_seconds"] = round(waited, 3)
@@ -110,7 +112,12 @@ class Jobs:
         await asyncio.gather(*self._cleanups)
 
 
-def _expected_memory(job: Any, size: int) -> int:
+def expected_memory(job: Any) -> int:
     """Weights stay in the spool file unless they are folded, or fed to TensorFlow to validate."""
-    runs = hasattr(job, "validation") and not job.validation.skip
-    return _BASE_MEMORY + size * (3 if runs else 1)
+    files: Sequence[pb.File] = getattr(job, "files", ())
+    size = sum(file.size for file in files)
+    if not hasattr(job, "validation") or job.validation.skip:
+        return _BASE_MEMORY + size
+    # Variables cannot be fed from a mapped file: each side reads and then copies its own.
+    variables = sum(file.size for file in files if _CHECKPOINT.search(file.name))
+    return _BASE_MEMORY + 3 * size + 2 * variables

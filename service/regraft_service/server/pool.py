@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
@@ -20,6 +21,10 @@ from regraft_service.server.spool import Spool
 from regraft_service.server.statuses import Busy
 from regraft_service.server.workers import StartFailed, Worker
 
+_RETRY_WITHIN = 10.0
+"""The seconds for which a refused request keeps its turn: more than the client's longest pause."""
+_LONGEST_LINE = 1000
+
 
 class Pool:
     def __init__(
@@ -29,6 +34,7 @@ class Pool:
         self._settings, self._gpus, self._spool, self._metrics = settings, gpus, spool, metrics
         self._memory = settings.memory or available_memory() * 4 // 5
         self._admitted = self._running = self._expected = 0
+        self._refused: dict[str, float] = {}
         self._idle: deque[Worker] = deque()
         self._waiting: deque[tuple[int, asyncio.Future[Worker]]] = deque()
         self._released: dict[Worker, asyncio.Event] = {}
@@ -56,11 +62,20 @@ class Pool:
         await asyncio.gather(*self._keepers, return_exceptions=True)
 
     @contextlib.contextmanager
-    def admit(self) -> Iterator[None]:
-        """A place in the queue. It is taken before the upload, so that a refusal costs nothing."""
-        length = self._settings.limits.max_queue
-        if self._admitted >= self.size + length:
+    def admit(self, request_id: str) -> Iterator[None]:
+        """A place in the queue. It is taken before the upload, so that a refusal costs nothing.
+
+        Up to half of the queue is kept for requests that were refused earlier than this one.
+        Otherwise a caller whose job has just ended would always win the place that it freed.
+        """
+        length, now = self._settings.limits.max_queue, time.monotonic()
+        self._refused = {key: at for key, at in self._refused.items() if now - at < _RETRY_WITHIN}
+        ahead = [*self._refused, request_id].index(request_id)
+        if self._admitted + min(ahead, length // 2) >= self.size + length:
+            if ahead < _LONGEST_LINE:
+                self._refused[request_id] = now
             raise Busy(f"its queue of {length} requests, which --max-queue sets, is full.")
+        self._refused.pop(request_id, None)
         self._admitted += 1
         try:
             yield
