@@ -24,7 +24,7 @@ stubs:
 	PYTHON=$(PYTHON) scripts/generate_stubs.sh
 
 docs: $(VENV)/.product
-	$(BIN)/python scripts/transform_reference.py > docs/transforms.md
+	$(BIN)/python scripts/transform_reference.py docs/transforms.md
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/bench.py $(BENCH_FLAGS)

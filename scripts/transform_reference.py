@@ -1,4 +1,7 @@
-"""Prints docs/transforms.md from the registry. `make docs` runs it."""
+"""Writes the reference of the transforms, from the registry. `make docs` runs it."""
+
+import sys
+from pathlib import Path
 
 from regraft.render import phrases
 from regraft_service.runtime.environment import Environment
@@ -38,4 +41,4 @@ def reference() -> str:
 
 
 if __name__ == "__main__":
-    print(reference(), end="")
+    Path(sys.argv[1]).write_text(reference())

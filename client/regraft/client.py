@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Callable, Union
@@ -92,8 +93,9 @@ class Client:
             raise RegraftError(
                 Reason.BAD_ARGUMENT, f"form must be {' or '.join(_FORMS)}, not {form!r}."
             )
-        if not isinstance(pipeline, str) or not isinstance(rules or "", str):
-            raise RegraftError(Reason.BAD_ARGUMENT, "the pipeline and the rules must be text.")
+        if not isinstance(pipeline, str):
+            raise RegraftError(Reason.BAD_ARGUMENT, "the pipeline must be text.")
+        named_donors = samples.by_name(donors, "donors", '"donor.pb"')
         upload = sources.Upload()
         found = sources.gather(model, upload, checkpoint)
         job = pb.TransformJob(
@@ -114,12 +116,14 @@ class Client:
                 full_import=full_import,
                 seed=seed,
             ),
-            rules=rules or "",
+            rules=_rule_text(rules or ""),
             donors={
                 name: upload.add_model(f"donor{index}", sources.gather(donor, upload))
-                for index, (name, donor) in enumerate((donors or {}).items())
+                for index, (name, donor) in enumerate(named_donors.items())
             },
-            attachments=upload.add_attachments(pipeline, files or {}),
+            attachments=upload.add_attachments(
+                pipeline, samples.by_name(files, "files", '"ranges.log"')
+            ),
             form=_FORMS[form],
             accept_references=True,
         )
@@ -210,7 +214,7 @@ class Client:
 
     def check_rules(self, rules: str, *, timeout: float | None = None) -> list[RuleCheck]:
         """Test each rule alone on generated tensors, values and gradients."""
-        request = pb.CheckRulesRequest(rules=rules)
+        request = pb.CheckRulesRequest(rules=_rule_text(rules))
         response = self._transport.call(lambda a: a.unary("CheckRules", request), timeout)
         return [codec.from_message(check) for check in response.checks]
 
@@ -271,6 +275,13 @@ def _exchange(
             receive(response)
 
     attempt.stream(method, requests(), on_response)
+
+
+def _rule_text(rules: Any) -> str:
+    if not isinstance(rules, str) or re.fullmatch(r"[^\s#;]+\.\w+", rules):
+        message = f"rules must be the rules' text, not {rules!r}. Read a file with read_text()."
+        raise RegraftError(Reason.BAD_ARGUMENT, message)
+    return rules
 
 
 def _names(names: Names) -> list[str]:

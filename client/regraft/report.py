@@ -174,6 +174,7 @@ class Report:
     neighbourhoods: list[Neighbourhood] = field(default_factory=list, repr=False)
     request_id: str = ""
     tensorflow_version: str = ""
+    compared_with: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **codec.to_plain(self)}

@@ -45,12 +45,12 @@ def validation_message(
         raise _bad(
             f"tolerance, rounding and seed must be numbers, none negative: {error}"
         ) from None
-    for name, shape in (shapes or {}).items():
+    for name, shape in by_name(shapes, "shapes", "[1, 224, 224, 3]").items():
         try:
             codec.fill(message.shapes[name], shape)
         except (TypeError, ValueError):
             raise _bad(f"the shape of '{name}' must be a list of sizes, not {shape!r}.") from None
-    for name, bounds in (ranges or {}).items():
+    for name, bounds in by_name(ranges, "ranges", "(0, 255)").items():
         try:
             low, high = map(float, bounds)
         except (TypeError, ValueError):
@@ -67,6 +67,12 @@ def validation_message(
                 except (TypeError, ValueError) as error:
                     raise _bad(f"the value of '{name}' cannot be sent: {error}") from None
     return message
+
+
+def by_name(given: Any, argument: str, example: str) -> Mapping[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise _bad(f'{argument} must be a dict by name, such as {{"x": {example}}}.')
+    return given or {}
 
 
 def parse_shape(text: str) -> list[int | None]:

@@ -136,6 +136,9 @@ def on_disk(path: Path) -> ModelFiles:
             return _missing(path)
         if path.name in SAVED_MODEL_FILES:
             return _folder(path.parent, str(path))
+        if re.search(r"\.data-\d+-of-\d+$", path.name):  # Nothing in its content says so.
+            message = f"{path} is part of a checkpoint. Give the .meta file or the graph beside it."
+            raise RegraftError(Reason.BAD_MODEL, message)
         main = "graph" + re.sub(r"[^\w.]", "", path.suffix, flags=re.ASCII)
         found = ModelFiles(str(path), {main: path if path.is_file() else path.read_bytes()}, main)
         # An Estimator's folder has graph.pbtxt, and a list that names the latest checkpoint.

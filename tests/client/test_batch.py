@@ -46,6 +46,10 @@ def test_a_folder_and_a_glob_find_each_kind_of_model_once(inputs):
     ]
     with pytest.raises(RegraftError, match="would overwrite it"):
         batch.find_entries(inputs, inputs)
+    with pytest.raises(RegraftError, match=r"a\.pb is a file"):
+        batch.find_entries(inputs / "deep", inputs / "a.pb")
+    with pytest.raises(RegraftError, match="there is no file or folder"):
+        batch.find_entries(inputs / "nope", inputs / "out")
 
 
 def test_a_bad_model_fails_alone_and_only_what_changed_is_redone(cli, tmp_path):

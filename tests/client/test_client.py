@@ -108,3 +108,30 @@ def test_the_command_line_never_imports_tensorflow(server, heavy, words):
     assert (
         done.returncode == 0 and "regraft.client" in done.stderr and "tensorflow" not in done.stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        ({"shapes": [1, 4]}, "shapes must be a dict by name"),
+        ({"ranges": (0, 1)}, "ranges must be a dict by name"),
+        ({"donors": ["donor.pb"]}, "donors must be a dict by name"),
+        ({"rules": "my.rules"}, "must be the rules' text"),
+    ],
+)
+def test_an_argument_of_the_wrong_form_is_told_the_right_one(client, arguments, advice):
+    with pytest.raises(regraft.RegraftError, match=advice):
+        client.transform(relu_graph(), **arguments)
+
+
+def test_a_donor_that_no_step_uses_gets_a_warning(client):
+    report = client.transform(relu_graph(), donors={"d": relu_graph()}).report
+    assert report.warnings == ["donors were sent, but the pipeline has no graft step"]
+
+
+def test_a_file_given_in_the_wrong_role_is_named(client, tmp_path):
+    (shard := tmp_path / "model.data-00000-of-00001").write_bytes(b"\x01\x02")
+    with pytest.raises(regraft.RegraftError, match="00001 is part of a checkpoint"):
+        client.inspect(shard)
+    with pytest.raises(regraft.RegraftError, match="00001 is not a certificate"):
+        regraft.Client(ca_file=shard)

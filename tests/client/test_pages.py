@@ -5,7 +5,7 @@ import tensorflow.compat.v1 as tf
 from playwright.sync_api import sync_playwright
 
 from regraft.render import phrases
-from support.graphs import graph_of, weights
+from support.graphs import graph_of, relu_graph, weights
 from support.servers import tool
 
 MARKUP = "<img src=x onerror=document.title='owned'><script>document.title='owned'</script>"
@@ -46,6 +46,14 @@ def test_the_page_shows_the_verdict_the_plot_and_the_blamed_node(page, result, t
         page.locator("rect.blamed").count() == 2 and page.locator("rect.blamed").first.is_visible()
     )
     assert fetched == [path.as_uri()]
+
+
+def test_a_comparison_names_both_models(page, client, tmp_path):
+    paths = [tmp_path / "first.pb", tmp_path / "<b>second.pb"]
+    for path in paths:
+        path.write_bytes(relu_graph().SerializeToString())
+    page.set_content(client.compare(*paths).to_html())
+    assert page.locator("header code").all_inner_texts() == [str(path) for path in paths]
 
 
 def test_on_a_phone_the_page_fits_and_prose_gets_the_whole_width(page, result):

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from regraft import batch
 from regraft import report as report_module
 from regraft.batch import manifest
 from regraft.cli.app import app
-from regraft.integrations import mlflow
+from regraft.integrations import kubeflow, mlflow
 from regraft_service.pipeline import registry
 from regraft_service.server import gpus, settings
 from regraft_service.server.metrics import Metrics
@@ -37,6 +38,8 @@ def python_facts():
     public = {name: getattr(regraft, name) for name in regraft.__all__}
     public |= {f"batch.{name}": getattr(batch, name) for name in batch.__all__}
     public |= {"mlflow.transform_model": mlflow.transform_model}
+    public |= {"kubeflow.transform_component": kubeflow.transform_component}
+    public |= {"kubeflow.regraft_transform": kubeflow.regraft_transform}
     for module in (report_module, regraft.inspection, regraft.capabilities):
         public |= {n: v for n, v in vars(module).items() if dataclasses.is_dataclass(v)}
     for name, thing in public.items():
@@ -47,6 +50,9 @@ def python_facts():
             yield from (
                 f"python {name}.{f.name}" for f in dataclasses.fields(thing) if f.name[0] != "_"
             )
+        elif inspect.isclass(thing):
+            assigned = re.findall(r"self\.([a-z]\w*)(?::[^=\n]+)? = ", inspect.getsource(thing))
+            yield from (f"python {name}.{attribute}" for attribute in assigned)
         for key, member in vars(thing).items() if inspect.isclass(thing) else ():
             if key[0] != "_":
                 label = f"python {name}.{key}"
@@ -56,6 +62,8 @@ def python_facts():
 def command_facts(name, command):
     for parameter in command.params:
         yield from (f"cli {name} {flag}" for flag in parameter.opts)
+        if parameter.envvar:
+            yield f"cli {name} ${parameter.envvar}"
     for word, inner in getattr(command, "commands", {}).items():
         yield from command_facts(f"{name} {word}", inner)
 
@@ -70,7 +78,7 @@ def facts():
             yield f"transform {name}: {p.name}, " + (
                 "required" if p.required else f"default {p.default_text!r}"
             )
-    for metric in (m for m in vars(Metrics()).values() if hasattr(m, "_labelnames")):
+    for metric in (m for m in Metrics().registry._collector_to_names if hasattr(m, "_labelnames")):
         yield f"metric {metric._name} {metric._type} {list(metric._labelnames)}"
     yield from (f"metric {family.name} gauge ['gpu']" for family in gpus.GpuCollector([]).collect())
     yield from (f"manifest {column}" for column in manifest.COLUMNS)

@@ -39,4 +39,4 @@ def test_a_confined_worker_validates_on_the_gpu(tmp_path):
     with serve(tmp_path, "--devices=gpu") as server, regraft.Client(server.address) as client:
         report = client.transform(relu_graph(), device="both").report
         assert (report.verdict, report.device) == ("equivalent", "gpu and cpu")
-        assert server.metric("regraft_gpu_memory_total_bytes") > 0
+        assert server.metric("regraft_gpu_memory_capacity_bytes") > 0

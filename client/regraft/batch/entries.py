@@ -23,6 +23,7 @@ BOOKS = "_regraft"
 """The folder, inside a batch's output, with its journal, reports and summary."""
 
 _MODEL_SUFFIXES = (".pb", ".pbtxt", ".graphdef", ".meta", *ARCHIVE_SUFFIXES)
+_GLOB = re.compile(r"[*?[]")
 # Protos that often lie beside a model, and are not graphs.
 _NOT_GRAPHS = re.compile(r"config\.pbtxt|projector_config\.pbtxt|.*label_?map.*|schema\.pbtxt")
 
@@ -59,8 +60,12 @@ def find_entries(
         entries = [
             e for e in _found(place) if not (target.holds(e.model) and not target.holds(place))
         ]
+    if target.is_file():
+        raise RegraftError(Reason.FILE_ERROR, f"{out} is a file. Name a folder for the results.")
     if not entries:
-        message = f"there is no model in {source}. Give a folder, a quoted glob, or a manifest."
+        is_typo = place.is_local and not (os.path.exists(place.path) or _GLOB.search(place.path))
+        what = "file or folder" if is_typo else "model in"
+        message = f"there is no {what} {source}. Give a folder, a quoted glob, or a manifest."
         raise RegraftError(Reason.FILE_ERROR, message)
     seen: set[str] = set()
     for entry in entries:
@@ -81,7 +86,7 @@ def find_entries(
 
 def _found(place: Place) -> Iterator[Entry]:
     root, pattern = place, ""
-    while not os.path.exists(root.path) and re.search(r"[*?[]", root.path):
+    while not os.path.exists(root.path) and _GLOB.search(root.path):
         root, pattern = root.parent, posixpath.join(root.name, pattern).rstrip("/")
     names = {} if root.is_file() else root.files()
     if not pattern and (root.is_file() or any(name in names for name in sources.SAVED_MODEL_FILES)):

@@ -42,7 +42,7 @@ class Shape(_message.Message):
     def __init__(self, sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("verdict", "reason", "model", "inputs", "outputs", "nodes_before", "nodes_after", "bytes_before", "bytes_after", "steps", "checks", "gradient_checks", "probes", "coverage", "signatures", "divergence", "warnings", "latency", "device", "depth_profile", "neighbourhoods", "request_id", "tensorflow_version")
+    __slots__ = ("verdict", "reason", "model", "inputs", "outputs", "nodes_before", "nodes_after", "bytes_before", "bytes_after", "steps", "checks", "gradient_checks", "probes", "coverage", "signatures", "divergence", "warnings", "latency", "device", "depth_profile", "neighbourhoods", "request_id", "tensorflow_version", "compared_with")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,7 @@ class Report(_message.Message):
     NEIGHBOURHOODS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TENSORFLOW_VERSION_FIELD_NUMBER: _ClassVar[int]
+    COMPARED_WITH_FIELD_NUMBER: _ClassVar[int]
     verdict: Verdict
     reason: str
     model: str
@@ -103,7 +104,8 @@ class Report(_message.Message):
     neighbourhoods: _containers.RepeatedCompositeFieldContainer[Neighbourhood]
     request_id: str
     tensorflow_version: str
-    def __init__(self, verdict: _Optional[_Union[Verdict, str]] = ..., reason: _Optional[str] = ..., model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Mapping[str, str]] = ..., nodes_before: _Optional[int] = ..., nodes_after: _Optional[int] = ..., bytes_before: _Optional[int] = ..., bytes_after: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ..., checks: _Optional[_Iterable[_Union[TensorCheck, _Mapping]]] = ..., gradient_checks: _Optional[_Iterable[_Union[TensorCheck, _Mapping]]] = ..., probes: _Optional[int] = ..., coverage: _Optional[_Union[Coverage, _Mapping]] = ..., signatures: _Optional[_Iterable[_Union[SignatureCheck, _Mapping]]] = ..., divergence: _Optional[_Union[Divergence, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., latency: _Optional[_Union[Latency, _Mapping]] = ..., device: _Optional[str] = ..., depth_profile: _Optional[_Iterable[_Union[DepthPoint, _Mapping]]] = ..., neighbourhoods: _Optional[_Iterable[_Union[Neighbourhood, _Mapping]]] = ..., request_id: _Optional[str] = ..., tensorflow_version: _Optional[str] = ...) -> None: ...
+    compared_with: str
+    def __init__(self, verdict: _Optional[_Union[Verdict, str]] = ..., reason: _Optional[str] = ..., model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Mapping[str, str]] = ..., nodes_before: _Optional[int] = ..., nodes_after: _Optional[int] = ..., bytes_before: _Optional[int] = ..., bytes_after: _Optional[int] = ..., steps: _Optional[_Iterable[_Union[StepReport, _Mapping]]] = ..., checks: _Optional[_Iterable[_Union[TensorCheck, _Mapping]]] = ..., gradient_checks: _Optional[_Iterable[_Union[TensorCheck, _Mapping]]] = ..., probes: _Optional[int] = ..., coverage: _Optional[_Union[Coverage, _Mapping]] = ..., signatures: _Optional[_Iterable[_Union[SignatureCheck, _Mapping]]] = ..., divergence: _Optional[_Union[Divergence, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ..., latency: _Optional[_Union[Latency, _Mapping]] = ..., device: _Optional[str] = ..., depth_profile: _Optional[_Iterable[_Union[DepthPoint, _Mapping]]] = ..., neighbourhoods: _Optional[_Iterable[_Union[Neighbourhood, _Mapping]]] = ..., request_id: _Optional[str] = ..., tensorflow_version: _Optional[str] = ..., compared_with: _Optional[str] = ...) -> None: ...
 
 class StepReport(_message.Message):
     __slots__ = ("name", "text", "promise", "seconds", "nodes_before", "nodes_after", "added", "removed", "modified", "counts", "skipped", "notes", "warnings", "name_map")

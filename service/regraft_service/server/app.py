@@ -207,10 +207,12 @@ class _App:
             await self.health.set(name, states.SERVING if ready else states.NOT_SERVING)
 
     async def stop(self) -> None:
-        logs.info("draining", seconds=self.settings.drain_time)
+        if was_serving := self.jobs.is_open:
+            logs.info("draining", seconds=self.settings.drain_time)
         await self._set_ready(False)
         for server, grace in zip(self.servers, (self.settings.drain_time, 0), strict=False):
             await server.stop(grace)
         await self.pool.close()
         await self.jobs.close()
-        logs.info("stopped")
+        if was_serving:
+            logs.info("stopped")

@@ -65,7 +65,7 @@ class GpuCollector(Collector):
             GaugeMetricFamily(f"regraft_gpu_{name}", about, labels=["gpu"])
             for name, about in (
                 ("memory_used_bytes", "GPU memory in use, by any process"),
-                ("memory_total_bytes", "GPU memory"),
+                ("memory_capacity_bytes", "GPU memory"),
                 ("utilization_ratio", "The share of recent time in which a kernel ran"),
             )
         ]

@@ -32,7 +32,6 @@ def transform(
     env, validating = envs[0], not job.validation.skip
     attachments = {written: _attached(files, name) for written, name in job.attachments.items()}
     steps, hints = runner.plan(job.pipeline, attachments), requests.hints_of(job.validation)
-    unused_rules = bool(job.rules.strip()) and all(s.transform.name != "apply_rules" for s in steps)
     if job.rules.strip():
         syntax.parse(job.rules, env.limits)
     outbox.progress("reading")
@@ -67,7 +66,7 @@ def transform(
     base.outputs = {key: value.name for key, value in module.outputs.items()}
     base.nodes_after, base.bytes_after = module.node_count, bundle.size
     base.steps = [reports.step_report(stage) for stage in stages]
-    notes = ["rules were sent, but the pipeline has no apply_rules step"] * unused_rules
+    notes = _unused_parts(job, steps)
     result_files = outbox.files(bundle)
 
     def outcome(found: Report) -> handoff.Outcome:
@@ -112,7 +111,7 @@ def with_evidence(base: Report, found: Report) -> Report:
     """What validation found, with what the job knows of the models."""
     known = (
         "model inputs outputs nodes_before nodes_after bytes_before bytes_after steps request_id "
-        "tensorflow_version"
+        "tensorflow_version compared_with"
     )
     return replace(
         found,
@@ -123,6 +122,15 @@ def with_evidence(base: Report, found: Report) -> Report:
 
 def size_of(model: Model) -> int:
     return sum(path.stat().st_size for path in (model.path, *model.files.values()) if path)
+
+
+def _unused_parts(job: pb.TransformJob, steps: Sequence[runner.Step]) -> list[str]:
+    sent = {"apply_rules": ("rules", job.rules.strip()), "graft": ("donors", job.donors)}
+    return [
+        f"{what} were sent, but the pipeline has no {name} step"
+        for name, (what, given) in sent.items()
+        if given and all(step.transform.name != name for step in steps)
+    ]
 
 
 def _attached(files: Path, name: str) -> Path:
