@@ -74,7 +74,20 @@ def parsed(x, feature):
     return tf.io.parse_example(x, {"a": feature})["a"]
 
 
+def scaled_by_a_positive(x, op):
+    with tf.control_dependencies([tf.assert_positive(scale := other((None, 4)))]):
+        return op(x) * scale
+
+
+def only_if_allowed(x, is_sum):
+    with tf.control_dependencies([tf.Assert(other((), tf.bool), [0])]):
+        return x + x if is_sum else x * 2
+
+
 DIVERGING = {
+    "sign beside a picky input": lambda: pair(
+        scaled_by_a_positive, tf.sin, lambda x: abs(tf.sin(x))
+    ),
     "sign under a power": lambda: pair(lambda x, k: x**3 if k else tf.abs(x) * x * x),
     "sign beside a logarithm": lambda: pair(
         lambda x, k: tf.log(x[:, :1]) + k(x[:, 1:]), tf.nn.relu, tf.nn.elu
@@ -214,6 +227,7 @@ def test_an_edit_that_no_probe_shows_is_not_equivalent(client, case):
 
 
 SAME = {
+    "a flag that must be set": lambda: pair(only_if_allowed),
     "a causal mask": lambda: pair(
         lambda x, k: (scores(x) * 0.5 if k else scores(x) / 2) + CAUSAL, shape=(6, 4)
     ),

@@ -30,7 +30,7 @@ _POLES = dict.fromkeys("Rsqrt Sqrt Log Reciprocal Inv".split(), 0) | dict.fromke
 _KINKED = frozenset("Relu Relu6 LeakyRelu Elu Selu Abs Maximum Minimum".split())
 _FEW_VALUES = 8
 _ROUND_VALUES = (0, 1, -1, 0.5, -1.5, 2.5, -3, 7, -10)
-_DRAWS = 12
+_DRAWS, _MOST_ALONE = 12, 8
 _LONGEST, _MOST_LENGTHS = 4096, 2
 
 
@@ -69,8 +69,10 @@ def samples(
         for _ in range(_DRAWS if is_tiny else 1):
             yield from altered(signed, lambda a: rng.normal(0, 4, a.shape))
     signless = [key for key, domain in domains.items() if domain.may_be_negative]
-    for signs in ([-1, 1, 1, -1, -1], [1, -1, -1, 1, 1]):
-        yield from altered(signless, _signed, signs)
+    # One input that the graph is picky about says nothing of the others.
+    groups = [signless, *([key] for key in floats[:_MOST_ALONE] if prober.is_tame)]
+    for group, signs in itertools.product(groups, ([-1, 1, 1, -1, -1], [1, -1, -1, 1, 1])):
+        yield from altered(group, _signed, signs)
     if _KINKED & ({node.op for node in old} ^ {node.op for node in new}):
         # Of many values, the greatest is always positive, and the mean near zero.
         yield from altered(floats, lambda a: -np.abs(a))

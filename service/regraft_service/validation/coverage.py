@@ -33,7 +33,7 @@ _SHAPE_MAKERS = (
     "StatelessIf",
 )
 _PLUMBING = frozenset({"Assert", "Const", "Identity", "NoOp", "Switch"})
-_MOST_LISTED = 20
+MOST_LISTED = 20
 
 
 class Reach(Enum):
@@ -206,9 +206,9 @@ def summary(
             total,
             len(ran),
             len(left),
-            left[:_MOST_LISTED],
+            left[:MOST_LISTED],
             len(not_reached),
-            not_reached[:_MOST_LISTED],
+            not_reached[:MOST_LISTED],
         ),
         ran,
         set(left),

@@ -52,6 +52,8 @@ class _Layout:
     """Whether the longer axis is twice the others, for a graph that takes only round sizes."""
     staggered: bool = False
     """Whether each input has a size of its own."""
+    flipped: bool = False
+    """Whether booleans start as true, for a graph that cannot run with them all false."""
 
 
 class Prober:
@@ -80,8 +82,8 @@ class Prober:
         self.free = [key for key in self.domains if key in self.generated or self._varies(key)]
         """The inputs whose values the caller did not fix."""
         self.count = max(len(self._given), USUAL_COUNT * bool(self.generated))
-        flags = sum(self.domains[key].dtype == BOOL for key in self.generated)
-        self.count = max(self.count, 2 ** min(flags + 2, 5) * bool(flags))
+        self._flags = [key for key in self.generated if self.domains[key].dtype == BOOL]
+        self.count = max(self.count, 2 ** min(len(self._flags) + 2, 5) * bool(self._flags))
         self._layout: _Layout | None = None
         self.rejection = ""
         """Why the original last turned a probe down."""
@@ -110,6 +112,11 @@ class Prober:
         if shape and shape[0] and fits(array.shape[1:], shape[1:]) and len(array) > shape[0]:
             return [array[i : i + shape[0]] for i in range(0, len(array) - shape[0] + 1, shape[0])]
         return [array]
+
+    @property
+    def is_tame(self) -> bool:
+        """Whether the graph turned down ordinary values, so that all floats are kept positive."""
+        return bool(self._layout and self._layout.tame)
 
     def has_free_shape(self, key: str) -> bool:
         shape = self.domains[key].shape
@@ -178,7 +185,8 @@ class Prober:
         for layout in self._layouts(sizes):
             shapes = self._shapes(index, layout)
             has_payload = any(self.domains[key].payload for key in shapes)
-            attempt = (tuple(shapes.values()), layout.tame, layout.size * has_payload)
+            flipped = layout.flipped and bool(self._flags)
+            attempt = (tuple(shapes.values()), layout.tame, flipped, layout.size * has_payload)
             if attempt in tried or (
                 tried and any(math.prod(s) > _LARGEST_GUESS for s in shapes.values())
             ):
@@ -220,6 +228,7 @@ class Prober:
                     if total < 3:
                         yield _Layout(choice, size, size)
                         yield _Layout(choice, 1, size, tame=True)
+                        yield _Layout(choice, 2, size, flipped=True)
 
     def _options(self, domain: domains.Domain) -> list[tuple[int | None, ...]]:
         defaults = [] if domain.default is None else [domain.default.shape]
@@ -262,7 +271,7 @@ class Prober:
 
     def _sample(self, index: int, layout: _Layout) -> Sample:
         sample, limits = dict(self._given[index % len(self._given)]), self._side.env.limits
-        flags = [key for key in self.generated if self.domains[key].dtype == BOOL]
+        flags = self._flags
         for number, (key, shape) in enumerate(self._shapes(index, layout).items()):
             if (size := math.prod(shape) * 8) > limits.max_constant:
                 raise NotAllowed(
@@ -277,6 +286,8 @@ class Prober:
             sample[key] = values.generate(
                 self.domains[key], shape, index, position, rng, layout.size, layout.tame
             )
+            if layout.flipped and key in flags:
+                sample[key] = np.asarray(~sample[key])
         return sample
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from regraft.report import Coverage, Report, SignatureCheck, Verdict
+from regraft_service.validation.coverage import MOST_LISTED
 from regraft_service.validation.findings import Finding, worst
 
 
@@ -47,5 +48,10 @@ def _coverage(findings: list[Finding]) -> Coverage | None:
     missed = sum(coverage.not_reached for _, coverage in covered)
     names = [name for _, coverage in covered for name in coverage.not_reached_nodes]
     return Coverage(
-        len(ran) + len(outside) + missed, len(ran), len(outside), outside[:20], missed, names[:20]
+        len(ran) + len(outside) + missed,
+        len(ran),
+        len(outside),
+        outside[:MOST_LISTED],
+        missed,
+        names[:MOST_LISTED],
     )

@@ -28,12 +28,12 @@ from regraft_service.runtime.environment import CannotRun, Environment, NotAllow
 from regraft_service.runtime.gradients import GradientSession
 from regraft_service.runtime.session import Session
 from regraft_service.validation.difference import difference, magnitude, numbers, rounding
+from regraft_service.validation.hints import DEFAULT_BUDGET
 
 _GRAPHS = 12
 _MOST_GRAPHS = 40
 _GRADIENT_GRAPHS = 4
 _ATTEMPTS = 400
-_DEFAULT_BUDGET = 0.05
 # Below this, on inputs of about 1, a difference is the rounding of a result that should be zero.
 _NOISE = 1e-6
 _LARGE = "large"
@@ -274,7 +274,7 @@ class _Trial:
                 np.nan_to_num(numbers(x), posinf=0, neginf=0) * np.float64(1) for x in (want, got)
             )
             size = max(float(np.linalg.norm(a)), typical, _NOISE)
-            error, budget = np.linalg.norm(a - b) / size, self.rule.tolerance or _DEFAULT_BUDGET
+            error, budget = np.linalg.norm(a - b) / size, self.rule.tolerance or DEFAULT_BUDGET
             return f"has a relative L2 error of {error:.2g}, over {budget:g}" * bool(error > budget)
         # Constants in rules are seldom written to float64's precision.
         tolerance = rounding(dtype) and max(rounding(dtype), rounding(FLOAT32))
