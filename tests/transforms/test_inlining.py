@@ -73,3 +73,15 @@ def test_an_assert_ahead_of_an_argument_that_the_body_ignores_still_fires():
     assert stock.run(after, feeds={"x": [1, 2, 3, 4]})[0].tolist() == [-1, -2, -3, -4]
     with pytest.raises(tf.errors.InvalidArgumentError, match="assertion failed"):
         stock.run(after, feeds={"x": [-1, 2, 3, 4]})
+
+
+def test_control_results_come_in_the_same_order_in_every_process():
+    before = graph_of(lambda x: tf.identity(tf2.function(lambda a: -a)(x), "y"))
+    (function,) = before.library.function
+    names = [f"check{index}" for index in range(9)]
+    for name in names:
+        function.node_def.add(name=name, op="NoOp")
+        function.signature.control_output.append(name)
+        function.control_ret[name] = name
+    waits = [e for node in apply("inline_functions", before).node for e in node.input if "^" in e]
+    assert [edge.rpartition("/")[2] for edge in waits] == names

@@ -41,7 +41,8 @@ def read_body(graph: Graph) -> None:
         node.inputs = _read_edge(node, function.ret[arg.name], whole=True)
         node.inputs[0].node.uses[node, 0] = None
         graph.returns.append(node)
-    for key, name in function.control_ret.items():
+    # A proto's map has another order in each process, and a result must not.
+    for key, name in sorted(function.control_ret.items()):
         graph.control_returns[key] = nodes.producer_named(_boundary(graph, key, RETURN, 0), name)
 
 

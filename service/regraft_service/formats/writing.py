@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import tempfile
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any
 
 from google.protobuf import text_format
 from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.protobuf.fingerprint_pb2 import FingerprintDef
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.python.saved_model.pywrap_saved_model import fingerprinting
 
@@ -140,7 +142,12 @@ def _fingerprint(model: Model, scratch: Path) -> bytes:
         files = {"saved_model.pb": _encode(model, model.wrapper, is_text=False)}
         files |= {n: [_whole(p)] for n, p in model.files.items() if n.endswith("variables.index")}
         store(Bundle(Kind.SAVED_MODEL, "saved_model.pb", files=files), Path(folder))
-        return fingerprinting.CreateFingerprintDef(folder)
+        fingerprint = FingerprintDef.FromString(fingerprinting.CreateFingerprintDef(folder))
+    # TensorFlow draws the id at random. From the hashes, the same request gives the same bytes.
+    fingerprint.uuid = ""
+    digest = hashlib.sha256(fingerprint.SerializeToString(deterministic=True)).digest()
+    fingerprint.uuid = str(int.from_bytes(digest[:16]))
+    return fingerprint.SerializeToString(deterministic=True)
 
 
 def store(bundle: Bundle, root: Path, name: str = "the result") -> Source:
