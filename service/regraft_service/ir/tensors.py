@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -87,11 +88,17 @@ def encode(array: Array, weights: Weights, into: TensorProto) -> None:
         into.string_val.extend(s.encode() if isinstance(s, str) else bytes(s) for s in array.flat)
     elif array.size == 1 and not dtype.is_quantized:
         # Other readers of GraphDefs expect a scalar as a listed value, as TensorFlow writes it.
-        into.CopyFrom(tf.make_tensor_proto(array))
+        into.CopyFrom(_single(array.tobytes(), dtype, array.shape))
     elif array.nbytes >= LARGE:
         into.tensor_content = weights.hold(Span(raw_bytes(array)))
     else:
         into.tensor_content = array.tobytes()
+
+
+@lru_cache(maxsize=1024)
+def _single(content: bytes, dtype: DType, shape: tuple[int, ...]) -> TensorProto:
+    """TensorFlow is slow to make one, and a transform makes the same few again and again."""
+    return tf.make_tensor_proto(np.frombuffer(content, dtype.numpy).reshape(shape))
 
 
 def raw_bytes(array: Array) -> memoryview:

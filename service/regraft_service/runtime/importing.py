@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,18 +15,19 @@ from regraft.errors import Reason, RegraftError
 from regraft_service.runtime.environment import CannotRun, NotAllowed, OutOfDeviceMemory, TimedOut
 
 
-def import_graph(data: bytes, with_operations: bool = False) -> Any:
+def import_graph(data: bytes, named: Collection[str] = ()) -> Any:
     """A tf.Graph, checked as `tf.import_graph_def` checks it.
 
     Most of that function's time goes into a Python object for each op, which a session does
-    not need; `with_operations` makes them.
+    not need. Only the `named` ops get one.
     """
     graph, options = tf.Graph(), c_api_util.ScopedTFImportGraphDefOptions()
     with translated_errors(), c_api_util.tf_buffer(data) as buffer, graph._c_graph.get() as raw:
         results = c_api.TF_GraphImportGraphDefWithResults(raw, buffer, options.options)
         c_api.TF_DeleteImportGraphDefResults(results)
-    if with_operations:
-        graph._add_new_tf_operations(compute_devices=False)
+    for operation in graph.new_operations() if named else ():
+        if c_api.TF_OperationName(operation) in named:
+            graph._create_op_from_tf_operation(operation, compute_device=False)
     return graph
 
 

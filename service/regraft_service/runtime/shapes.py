@@ -47,7 +47,7 @@ def _infer(
     try:
         with translated_errors():
             export = Export(graph, members, cuts, Options(lenient=True, for_shapes=True))
-            imported = import_graph(export.serialize(), with_operations=True)
+            imported = import_graph(export.serialize(), {value.node.name for value in wanted})
     except CannotRun:
         return shapes
     for value in wanted:
