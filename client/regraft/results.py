@@ -22,6 +22,16 @@ from regraft.report import Report
 from regraft.v1 import regraft_pb2 as pb
 
 ARCHIVE_SUFFIXES = (".zip", ".tar.gz", ".tgz")
+_OTHER_FORMATS = (".onnx", ".tflite", ".h5", ".hdf5", ".keras", ".json", ".html")
+
+
+def check_ending(path: Path) -> None:
+    if path.suffix.lower() in _OTHER_FORMATS:
+        message = (
+            f"{path}: regraft does not write a model as {path.suffix}. Name a .pb, .pbtxt, .meta "
+            "or .zip file, or a folder for a SavedModel."
+        )
+        raise RegraftError(Reason.BAD_ARGUMENT, message)
 
 
 @dataclass
@@ -109,6 +119,8 @@ class Result:
         checkpoint of `x.meta` or `x.pb` goes at the prefix `x`.
         """
         target = Path(path).expanduser()
+        if self.kind != "saved_model":  # A folder may have any name, such as model.keras.
+            check_ending(target)
         if target.name.lower().endswith(ARCHIVE_SUFFIXES):
             self._save_archive(target)
         elif self.kind == "saved_model":

@@ -77,7 +77,7 @@ def by_name(given: Any, argument: str, example: str) -> Mapping[str, Any]:
 
 def parse_shape(text: str) -> list[int | None]:
     """From `1,224,224,3`, `1x224x224x3` or `[?, 8]`."""
-    words = re.split(r"[\s,x\u00d7]+", text.strip("[]() ,"))
+    words = re.split(r"[\s,x\u00d7]+", re.sub(r"\.0\b", "", text).strip("[]() ,"))
     try:
         return [None if w.lower() in ("?", "none", "-1") else int(w) for w in words if w]
     except ValueError:

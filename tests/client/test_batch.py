@@ -34,7 +34,7 @@ def summary(out, name="summary.json"):
 
 def contents(out):
     files = (p for p in out.rglob("*") if p.is_file() and "_regraft" not in p.parts)
-    return {str(p.relative_to(out)): p.read_bytes() for p in files if p.name != "fingerprint.pb"}
+    return {str(p.relative_to(out)): p.read_bytes() for p in files}
 
 
 def test_a_folder_and_a_glob_find_each_kind_of_model_once(inputs):
@@ -140,6 +140,7 @@ SPELLINGS = {
         "z\t10%\n0123/b.pb\t\t\t\tx=[1, -1]"
     ).encode("utf-16"),
     "lines.jsonl": ("\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS))).encode(),
+    "pasted.json": f"```json\n{json.dumps(ROWS)}\n```".replace("[1, ", "[1.0, ").encode(),
     "whole.json": json.dumps(ROWS, indent=2).encode(),
     "list.yaml": (
         f"Models:\n- Model: a.pb\n  pipeline: {SWAP}\n  inputs: [x, z]\n  tolerance: 0.1\n- "
@@ -160,6 +161,7 @@ def test_a_manifest_reads_the_same_however_it_was_saved(name):
         ("m.csv", "model,pipline\na.pb,optimize", "Did you mean 'pipeline'?"),
         ("m.csv", "a.pb\nb.pb", "no line is a heading"),
         ("m.jsonl", '{"model": "a.pb"}\n{"model": ', "line 2"),
+        ("m.csv", "model,tolerance\na.pb,n/a", "line 2: 'tolerance' cannot be 'n/a'"),
         ("m.yaml", "- pipeline: optimize", "item 1: it names no model"),
     ],
 )

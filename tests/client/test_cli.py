@@ -111,6 +111,7 @@ def test_bad_input_is_one_message_and_exit_2(run, tmp_path, words, message):
     [
         ("transform relu.pb out.pb", "Put -o before the output"),
         ("transform relu.pb -o out.tflite", "does not write a model as .tflite"),
+        ("transform relu.pb -o out.pb -t @empty.pb", "empty.pb is empty"),
         ("transform relu.pb -o -", "cannot go to standard output"),
         ("batch relu.pb tanh.pb -o out", "quotes around a glob"),
         ("batch . -o out --storage-option anon", "takes KEY=VALUE"),

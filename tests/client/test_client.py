@@ -116,12 +116,19 @@ def test_the_command_line_never_imports_tensorflow(server, heavy, words):
         ({"shapes": [1, 4]}, "shapes must be a dict by name"),
         ({"ranges": (0, 1)}, "ranges must be a dict by name"),
         ({"donors": ["donor.pb"]}, "donors must be a dict by name"),
+        ({"tolerance": float("inf")}, "tolerance must be a finite number"),
         ({"rules": "my.rules"}, "must be the rules' text"),
     ],
 )
 def test_an_argument_of_the_wrong_form_is_told_the_right_one(client, arguments, advice):
     with pytest.raises(regraft.RegraftError, match=advice):
         client.transform(relu_graph(), **arguments)
+
+
+def test_a_graph_is_not_saved_under_another_formats_ending(client, tmp_path):
+    with pytest.raises(regraft.RegraftError, match=r"does not write a model as \.onnx"):
+        client.transform(relu_graph()).save(tmp_path / "out.onnx")
+    assert os.listdir(tmp_path) == []
 
 
 def test_a_donor_that_no_step_uses_gets_a_warning(client):

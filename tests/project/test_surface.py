@@ -1,5 +1,6 @@
 """What programs rely on may grow, but not shrink or change. Run this to record additions."""
 
+import ast
 import dataclasses
 import inspect
 import json
@@ -15,7 +16,7 @@ from regraft import batch
 from regraft import report as report_module
 from regraft.batch import manifest
 from regraft.cli.app import app
-from regraft.integrations import kubeflow, mlflow
+from regraft.integrations import mlflow
 from regraft_service.pipeline import registry
 from regraft_service.server import gpus, settings
 from regraft_service.server.metrics import Metrics
@@ -38,8 +39,6 @@ def python_facts():
     public = {name: getattr(regraft, name) for name in regraft.__all__}
     public |= {f"batch.{name}": getattr(batch, name) for name in batch.__all__}
     public |= {"mlflow.transform_model": mlflow.transform_model}
-    public |= {"kubeflow.transform_component": kubeflow.transform_component}
-    public |= {"kubeflow.regraft_transform": kubeflow.regraft_transform}
     for module in (report_module, regraft.inspection, regraft.capabilities):
         public |= {n: v for n, v in vars(module).items() if dataclasses.is_dataclass(v)}
     for name, thing in public.items():
@@ -59,6 +58,13 @@ def python_facts():
                 yield from callable_facts(label, member) if inspect.isfunction(member) else [label]
 
 
+def kubeflow_facts():
+    """From the source, since kfp cannot be installed beside the newest protobuf."""
+    module = ast.parse(Path(mlflow.__file__).with_name("kubeflow.py").read_text())
+    for function in (node for node in module.body if isinstance(node, ast.FunctionDef)):
+        yield from (f"kubeflow {function.name}: {ast.unparse(a)}" for a in function.args.args)
+
+
 def command_facts(name, command):
     for parameter in command.params:
         yield from (f"cli {name} {flag}" for flag in parameter.opts)
@@ -70,6 +76,7 @@ def command_facts(name, command):
 
 def facts():
     yield from python_facts()
+    yield from kubeflow_facts()
     yield from command_facts("regraft", typer.main.get_command(app))
     yield from (f"cli regraft serve {flag}" for flag in settings.parser()._option_string_actions)
     for name, transform in registry.transforms().items():

@@ -111,7 +111,7 @@ def _csv(name: str, text: str) -> Iterator[tuple[str, Row]]:
 def _json(name: str, text: str) -> Iterator[tuple[str, Row]]:
     """One document, or one object after another."""
     decoder, position = json.JSONDecoder(), 0
-    gap = re.compile(r"(?:[\s,]|(?:#|//)[^\n]*)*")
+    gap = re.compile(r"(?:[\s,]|(?:#|//|```)[^\n]*)*")
     while (position := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line = text.count("\n", 0, position) + 1
         try:
@@ -160,12 +160,14 @@ def _settings(place: str, raw: Row) -> Row:
     row = {key: value for key, value in row.items() if value not in (None, "")}
     if "model" not in row:
         raise _bad(place, "it names no model")
-    try:
-        return {key: _value(key, value) for key, value in row.items()}
-    except RegraftError as error:
-        raise error.within(place) from None
-    except (TypeError, ValueError, AttributeError) as error:
-        raise _bad(place, f"a value has the wrong form: {error}") from None
+    for key, value in row.items():
+        try:
+            row[key] = _value(key, value)
+        except RegraftError as error:
+            raise error.within(place) from None
+        except (TypeError, ValueError, AttributeError):
+            raise _bad(place, f"'{key}' cannot be {value!r}. docs/batch.md has its form") from None
+    return row
 
 
 def _value(key: str, value: Any) -> Any:

@@ -268,8 +268,14 @@ def read_text(path: Path) -> str:
 
 def pipeline_text(parts: Texts) -> str:
     """`@FILE` stands for a file's contents. Each part has a line, which ends its comment."""
-    texts = (read_text(Path(p[1:])) if p.startswith("@") else p for p in parts or ["optimize"])
-    return "\n".join(texts)
+    return "\n".join(_filled(Path(p[1:])) if p[:1] == "@" else p for p in parts or ["optimize"])
+
+
+def _filled(path: Path) -> str:
+    """An empty file is more likely a failed export than a wish for no steps."""
+    if not (text := read_text(path)).strip():
+        raise usage(f"{path} is empty. To run no transform, give -t ''.")
+    return text
 
 
 def rules_text(files: Files) -> Text:

@@ -5,14 +5,13 @@ from typing import Annotated
 
 import typer
 
-from regraft import samples, sources
+from regraft import results, samples, sources
 from regraft.cli import options as o
 from regraft.cli import output
 from regraft.render import terminal
 from regraft.report import Report, Verdict
 
 _GTT = "As the Graph Transform Tool spells them"
-_OTHER_FORMATS = (".onnx", ".tflite", ".h5", ".hdf5", ".keras", ".json", ".html")
 
 
 @o.with_groups
@@ -122,11 +121,7 @@ def _form_for(out: Path, as_text: o.Text) -> str:
 def _check_output(out: Path) -> None:
     if str(out) == "-":
         raise o.usage("a model cannot go to standard output. Name a file or a folder after -o.")
-    if out.suffix.lower() in _OTHER_FORMATS:
-        raise o.usage(
-            f"{out}: regraft does not write a model as {out.suffix}. Name a .pb, .pbtxt, .meta or "
-            ".zip file, or a folder for a SavedModel."
-        )
+    results.check_ending(out)
 
 
 def _check_evidence(comparison: o.Comparison, models: list[Path]) -> None:

@@ -43,8 +43,8 @@ class Hints:
     def keyed(self, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> Hints:
         """The same with every name as the key that it means, and every value in its dtype."""
         for name in ("tolerance", "rounding"):
-            if not (getattr(self, name) or 0) >= 0:
-                raise bad_hint(f"{name} must not be negative.")
+            if not 0 <= (getattr(self, name) or 0) < np.inf:
+                raise bad_hint(f"{name} must be a finite number, and not negative.")
         if self.expected and len(self.expected) != max(len(self.feeds), 1):
             counts = f"{len(self.feeds)} sample(s) in feeds and {len(self.expected)} in expected"
             raise bad_hint(f"there are {counts}. Give one of each for every sample.")
