@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf2
@@ -43,11 +45,32 @@ def test_the_failing_sample_shows_the_difference_under_stock_tensorflow(client):
     assert np.abs(want - got).max() / np.abs(want).max() == pytest.approx(found.error, rel=1e-3)
 
 
-def test_the_tolerance_that_a_failure_offers_is_one_that_passes(client):
-    a, b = named(lambda x: x * 2), named(lambda x: x * 2.01)
-    report = client.compare(a, b)
-    assert report.verdict == "diverged" and "a tolerance of 0.005" in report.reason
-    assert client.compare(a, b, tolerance=0.0053).verdict == "equivalent"
+def test_the_tolerance_that_a_failure_offers_passes_for_every_output_and_probe(client):
+    def two_outputs(k):
+        return graph_of(lambda x: [tf.add(x, k, name="a"), tf.add(x, 9 * k, name="b")])
+
+    pair = two_outputs(0.001), two_outputs(0.002)
+    report = client.compare(*pair)
+    offered = float(re.search(r"a tolerance of (\S+) would pass", report.reason)[1])
+    again = client.compare(*pair, tolerance=offered)
+    assert (report.verdict, again.verdict) == ("diverged", "equivalent")
+    assert f"given tolerance of {offered}" in again.reason
+    assert client.compare(*pair, tolerance=offered * 0.8).verdict == "diverged"
+
+
+def test_a_model_whose_checkpoint_was_left_out_is_not_blamed_for_made_up_weights(client):
+    with tf.Graph().as_default() as unfrozen:
+        x = tf.placeholder(tf.float32, [4], name="x")
+        tf.multiply(x, tf.Variable(tf.random_normal([4]), name="w"), name="y")
+    frozen = graph_of(lambda x: tf.multiply(x, weights(4), name="y"))
+    report = client.compare(unfrozen.as_graph_def(), frozen, outputs="y")
+    assert report.verdict == "unverified" and "no saved value for its variable 'w'" in report.reason
+
+
+def test_an_output_that_was_expected_to_be_zero_has_its_absolute_error_named(client):
+    feeds, expected = {"x": [1.0, 2, 3, 4]}, {"y": np.zeros(4)}
+    report = client.transform(relu_graph(), feeds=feeds, expected=expected, check=False).report
+    assert "by 4, where it should be zero" in report.reason
 
 
 @pytest.mark.parametrize("wrapper", ["call", "loop", "tf1 loop", "cond"])

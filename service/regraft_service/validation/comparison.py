@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from regraft.report import Verdict
 from regraft_service.formats import likely
@@ -173,18 +175,19 @@ class Comparison:
         wanted = self._fetches[side] or list(side.outputs.values())
         return dict(zip(wanted, side.run(wanted, sample), strict=True))
 
+    def _fetch_all(self, side: Side, sample: Sample) -> dict[Value, Array]:
+        """The side's outputs, and the inner tensors of its copy with calls inlined."""
+        found = self.fetch(side, sample)
+        flat = self.match.before if side is self.before else self.match.after
+        return found if flat is side else found | self.fetch(flat, sample)
+
     def _run_before(self, sample: Sample) -> dict[Value, Array]:
         self.will(
             Verdict.UNVERIFIED,
             "TensorFlow crashed while running the original. Give shapes, ranges or feeds that it "
             "accepts.",
         )
-        found = self.fetch(self.before, sample)
-        return (
-            found
-            if self.match.before is self.before
-            else found | self.fetch(self.match.before, sample)
-        )
+        return self._fetch_all(self.before, sample)
 
     def _run_after(self, index: int, sample: Sample) -> dict[Value, Array]:
         after = self.after
@@ -196,10 +199,7 @@ class Comparison:
         )
         try:
             sample |= self._new_inputs(index, sample)
-            found = self.fetch(after, sample)
-            return (
-                found if self.match.after is after else found | self.fetch(self.match.after, sample)
-            )
+            return self._fetch_all(after, sample)
         except CannotRun as error:
             raise Settled(*failure_of_result(error, after)) from None
 
@@ -316,6 +316,25 @@ class Comparison:
 
     def failed(self) -> Watch | None:
         return next((watch for watch in self.decisive() if watch.differs), None)
+
+    def tolerance_needed(self) -> float:
+        """After a failure, which ends the probing: the largest error, on the other probes too."""
+        errors = [(watch, watch.worst[1].error) for watch in self.decisive()]
+
+        for index in range(max(self.samples) + 1, self.prober.count):
+            try:
+                found = self.prober.probe(index, partial(self._fetch_all, self.before))
+                if found is None:
+                    continue
+                sample, wanted = found
+                got = self._fetch_all(self.after, sample | self._new_inputs(index, sample))
+            except CannotRun:
+                return math.inf
+            errors += [
+                (w, w.measure(wanted[w.before], got[w.after]).error) for w in self.decisive()
+            ]
+        # No tolerance applies to integers, booleans or strings.
+        return max(error if watch.tolerance or not error else math.inf for watch, error in errors)
 
     def unproven(self) -> Node | None:
         """A rewritten node with no tensor after it that could have shown a difference."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from regraft.report import DepthPoint, Divergence, TensorCheck, Verdict
 from regraft_service.ir.graph import Node
 from regraft_service.ir.journal import Promise
@@ -82,26 +84,16 @@ def _verdict(runs: Comparison) -> tuple[Verdict, str]:
             "to draw alike. Fix their seeds, or pin the flag that turns them on.",
         )
     if failed and promise is Promise.EXACT:
-        worst = failed.worst[1]
-        passing = (
-            f" by {worst.error:.2g} of its scale; a tolerance of {worst.error * 1.05:.2g} "
-            "would pass"
-            if failed.tolerance and worst.error < float("inf")
-            else ""
-        )
-        return (
-            Verdict.DIVERGED,
-            f"'{failed.name}' differs{f': {worst.mismatch}' if worst.mismatch else passing}.",
-        )
+        reason = f"'{failed.name}' differs{failed.worst[1].wording(bool(failed.tolerance))}"
+        runs.will(Verdict.DIVERGED, f"{reason}.")
+        return Verdict.DIVERGED, f"{reason}{_offer(runs.tolerance_needed())}."
     if failed and promise is Promise.APPROXIMATE and (over := _over_budget(runs)):
         worst, size = over[0].worst[1], over[0].relative_l2
         how = (
             f": {worst.mismatch}"
             if worst.mismatch
-            else (
-                f" by {size:.1%}, past the budget of {runs.terms.budget:.1%}; a tolerance of "
-                f"{size * 1.05:.2g} would pass"
-            )
+            else f" by {size:.1%}, past the budget of {runs.terms.budget:.1%}"
+            + _offer(max(watch.relative_l2 for watch in over))
         )
         return Verdict.DIVERGED, f"'{over[0].name}' differs{how}."
     if runs.gap:
@@ -136,7 +128,14 @@ def _verdict(runs: Comparison) -> tuple[Verdict, str]:
             Verdict.UNVERIFIED,
             f"the outputs agree {on}, but {concealed}. Give feeds or ranges that would show it.",
         )
-    return Verdict.EQUIVALENT, f"the outputs agree within rounding {on}."
+    given = runs.hints.rounding
+    within = "rounding" if given is None else f"the given tolerance of {given:g}"
+    return Verdict.EQUIVALENT, f"the outputs agree within {within} {on}."
+
+
+def _offer(needed: float) -> str:
+    """The margin keeps the figure above what is needed, whichever way its two digits round."""
+    return f"; a tolerance of {needed * 1.06:.2g} would pass" if math.isfinite(needed) else ""
 
 
 def _doubt(runs: Comparison) -> str | None:

@@ -36,6 +36,14 @@ class Difference:
     mismatch: str = ""
     """What differs, where no tolerance could cover it: dtype, shape, text, NaN."""
 
+    def wording(self, is_measured: bool = True) -> str:
+        """What follows "differs" in a sentence."""
+        if self.mismatch:
+            return f": {self.mismatch}"
+        if not self.scale:
+            return f" by {self.absolute:.2g}, where it should be zero"
+        return f" by {self.error:.2g} of its scale" if is_measured else ""
+
 
 def difference(want: Array, got: Array) -> Difference:
     if want.dtype != got.dtype:

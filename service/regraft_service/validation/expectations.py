@@ -58,7 +58,6 @@ def _verdict(watches: list[Watch], terms: Terms, samples: list[dict]) -> Finding
     is_lossy = terms.promise is Promise.APPROXIMATE
     for watch in (w for w in differing if not is_lossy or not w.relative_l2 <= terms.budget):
         index, worst = watch.worst
-        how = worst.mismatch or f"by {worst.error:.2g} of its scale"
         divergence = Divergence(
             output=watch.name,
             error=worst.error,
@@ -67,7 +66,7 @@ def _verdict(watches: list[Watch], terms: Terms, samples: list[dict]) -> Finding
         )
         return Finding(
             Verdict.DIVERGED,
-            f"'{watch.name}' differs from what was expected: {how}.",
+            f"'{watch.name}' differs from what was expected{worst.wording()}.",
             divergence=divergence,
         )
     verdict = Verdict.APPROXIMATE if differing else Verdict.EQUIVALENT

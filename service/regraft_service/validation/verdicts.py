@@ -9,6 +9,7 @@ from regraft.report import Report, Verdict
 from regraft_service.formats.model import Model
 from regraft_service.ir.journal import Promise
 from regraft_service.pipeline.runner import Stage
+from regraft_service.runtime import state
 from regraft_service.runtime.environment import CannotRun, Environment
 from regraft_service.validation import drawing, stress
 from regraft_service.validation.difference import difference
@@ -46,6 +47,9 @@ def validate(
         if match is None or finding.verdict is Verdict.DIVERGED:
             match = runs[0].match
     report = report_of(findings)
+    if report.verdict is Verdict.DIVERGED and not stages and match and (gap := _unsaved(match)):
+        report.verdict, report.reason = Verdict.UNVERIFIED, f"{report.reason} But {gap}."
+        report.divergence = None
     if not report.verdict.is_failure and (
         problem := _stopped_loading(original, result, match, envs[0], will)
     ):
@@ -54,6 +58,19 @@ def validate(
     if match is not None:
         report.neighbourhoods = drawing.neighbourhoods(match, report.divergence)
     return report
+
+
+def _unsaved(match: Match) -> str | None:
+    """Values that were made up for one model's variables say nothing about the other's weights."""
+    sides = (match.before, match.after)
+    names = [{n.name for n in state.plan(s.model, s.members, s.env.policy).unsaved} for s in sides]
+    for side, own, other in zip(sides, names, reversed(names), strict=True):
+        if own and not other:
+            return (
+                f"{side.model.name} has no saved value for its variable '{min(own)}'. Put its "
+                "checkpoint beside it, under the same stem"
+            )
+    return None
 
 
 def _hints_for(scope: str, model: Model, hints: Hints) -> Hints:
