@@ -22,6 +22,7 @@ sys.path.insert(1, str(Path(__file__).parents[1] / "tests"))
 import models
 import peers
 import psutil
+from scaling import Scaling
 
 import regraft
 from support.servers import Server, serve
@@ -42,7 +43,7 @@ class Bench:
         self.server, self.client, self.folder, self.rounds = server, client, folder, rounds
 
     def model(self, name: str) -> Path:
-        path = self.folder / f"{name}.pb"
+        path = self.folder / (name if name in models.SAVED_MODELS else f"{name}.pb")
         if not path.exists():
             peers.apart(models.build, name, path)
         return path
@@ -102,9 +103,13 @@ class Bench:
         print("Each optimized model under stock TensorFlow: time to first inference, then latency")
         for name in ("encoder", "resnet50"):
             makers = {maker: self.result(name, maker) for maker in ("regraft", "gtt", "grappler")}
-            for maker, path in {"original": self.model(name), **makers}.items():
-                first, later = peers.apart(peers.inference, path)
-                print(f"  {name:9} {maker:9} {first:6.2f} s {1000 * later:7.1f} ms")
+            paths = {"original": self.model(name), **makers}
+            for maker, (first, later) in zip(paths, peers.inference(paths.values()), strict=True):
+                low, middle, high = (1000 * q for q in statistics.quantiles(later))
+                print(
+                    f"  {name:9} {maker:9} {first:6.2f} s {middle:6.1f} ms "
+                    f"(quartiles {low:.0f} and {high:.0f})"
+                )
 
     def overhead(self) -> None:
         tiny = partial(self.job, "tiny", "optimize", True)
@@ -151,24 +156,6 @@ class Bench:
         with ThreadPoolExecutor(4) as pool:
             return jobs / self.timed(lambda: list(pool.map(work, paths)))
 
-    def scaling(self, steps: list[str]) -> None:
-        print("Time for ten times the nodes, and for ten times the bytes")
-        rewrite = partial(self.client.transform, validate=False)
-        jobs: dict[str, Callable[[Path], Any]] = {
-            "inspect": self.client.inspect,
-            "optimize, validated": self.client.transform,
-        }
-        jobs |= {step: partial(rewrite, pipeline=step) for step in steps}
-        for label, work in jobs.items():
-            pairs = [
-                [peers.seconds(partial(work, self.model(name))) for name in pair]
-                for pair in (("10k_nodes", "100k_nodes"), ("40_mb", "400_mb"))
-            ]
-            print(
-                f"  {label:30}",
-                "  ".join(f"{b / a:4.1f}x ({a:.2f} to {b:.2f} s)" for a, b in pairs),
-            )
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -180,9 +167,7 @@ def main() -> None:
         help="inference needs races to have run",
     )
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--steps", nargs="*", default=["optimize", SWAP], help="pipelines for scaling"
-    )
+    parser.add_argument("--jobs", nargs="+", default=["*"], help="globs of the jobs for scaling")
     parser.add_argument(
         "--folder", type=Path, default=Path("out/bench"), help="where models are kept"
     )
@@ -196,7 +181,10 @@ def main() -> None:
     ):
         bench = Bench(server, client, args.folder, args.rounds)
         for section in args.only:
-            bench.scaling(args.steps) if section == "scaling" else getattr(bench, section)()
+            if section == "scaling":
+                Scaling(client, bench.model, Path(scratch)).run(args.jobs, args.rounds)
+            else:
+                getattr(bench, section)()
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _RECIPE = (
     "strip_unused_nodes remove_nodes(op=Identity, op=CheckNumerics) "
     "fold_constants(ignore_errors=true) fold_batch_norms fold_old_batch_norms"
 )
+_loaded: dict[Path, Callable[[], Any]] = {}
 
 
 def apart(function: Callable[..., Any], *args: Any) -> Any:
@@ -58,11 +60,27 @@ def _first_run(path: Path) -> Callable[[], Any]:
     return lambda: session.run("Identity:0", feeds)
 
 
-def inference(path: Path) -> tuple[float, float]:
-    """Seconds from the file to the first result, and the median of later runs."""
-    start = time.perf_counter()
-    again = _first_run(path)
-    return time.perf_counter() - start, statistics.median(seconds(again) for _ in range(11))
+def inference(paths: Iterable[Path], runs: int = 21) -> list[tuple[float, list[float]]]:
+    """For each model, the seconds from the file to the first result, and those of later runs.
+
+    Each has a process of its own. They take turns, so that a busy moment slows all alike.
+    """
+    with ExitStack() as stack:
+        firsts = {}
+        for path in paths:
+            pool = stack.enter_context(ProcessPoolExecutor(1, _PROCESSES))
+            firsts[pool] = pool.submit(_time_run, path).result(), path
+        rounds = [
+            [pool.submit(_time_run, path).result() for pool, (_, path) in firsts.items()]
+            for _ in range(runs)
+        ]
+    return [(first, [r[i] for r in rounds]) for i, (first, _) in enumerate(firsts.values())]
+
+
+def _time_run(path: Path) -> float:
+    if path in _loaded:
+        return seconds(_loaded[path])
+    return seconds(lambda: _loaded.update({path: _first_run(path)}))
 
 
 def two_runs_and_a_fork(path: Path) -> float:

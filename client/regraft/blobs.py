@@ -18,7 +18,7 @@ except ImportError:
 
 __all__ = ["BLOCK", "Blob", "crc32"]
 
-BLOCK = 1 << 20
+BLOCK = 512 << 10
 
 
 class Blob:
