@@ -50,7 +50,6 @@ class Influence:
         self._free_shapes = free_shapes or any(op.startswith(_SHAPE_MAKERS) for op in side.op_types)
         self.sources = {side.inputs[key] for key in free if key in side.inputs}
         self.nodes: set[Node] = set()
-        self._entered: set[tuple[Graph, int]] = set()
         self._fixed = set(side.inputs.values())
         self._spread([user for value in self.sources for user in value.users])
 
