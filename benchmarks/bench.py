@@ -144,7 +144,8 @@ class Bench:
                 time.sleep(0.01)
             print(f"The client's peak memory for {name}: {peak / 1e6:.0f} MB")
         with regraft.local(1) as one:
-            rates = [self.throughput(client) for client in (one, self.client)]
+            turns = [[self.throughput(c) for c in (one, self.client)] for _ in range(self.rounds)]
+        rates = [statistics.median(side) for side in zip(*turns, strict=True)]
         print(
             f"Two workers against one: {rates[1] / rates[0]:.2f}x ({rates[1]:.2f} against "
             f"{rates[0]:.2f} jobs a second)"
