@@ -63,13 +63,17 @@ def test_an_inlined_saved_model_loads_both_ways_and_has_gradients(tmp_path):
     stock.assert_close(*gradients)
 
 
-def test_an_assert_ahead_of_an_argument_that_the_body_ignores_still_fires():
+@pytest.mark.parametrize("step", ["inline_functions", "expose(tensor=Neg@{})", "optimize"])
+def test_an_assert_ahead_of_an_argument_that_the_body_ignores_still_fires(step):
     def build(x):
         with tf.control_dependencies([tf.Assert(x[0] > 0, [x])]):
             checked = tf.identity(x)
         tf.identity(tf2.function(lambda a, ignored: -a)(x, checked), name="y")
 
-    after = apply("inline_functions", graph_of(build))
+    before = graph_of(build)
+    (called,) = (node.attr["f"].func.name for node in before.node if "f" in node.attr)
+    after = apply(step.format(called), before, outputs=["y"])
+    assert calls(after) == 0
     assert stock.run(after, feeds={"x": [1, 2, 3, 4]})[0].tolist() == [-1, -2, -3, -4]
     with pytest.raises(tf.errors.InvalidArgumentError, match="assertion failed"):
         stock.run(after, feeds={"x": [-1, 2, 3, 4]})

@@ -167,3 +167,17 @@ def test_outliers_are_discarded_at_both_ends_and_other_lines_are_ignored(tmp_pat
 def test_a_log_that_does_not_fit_is_refused(log, words, tmp_path):
     with pytest.raises(RegraftError, match=words):
         freeze(apply("quantize_nodes", graph_of(network, IMAGE)), log, tmp_path)
+
+
+def test_control_edges_do_not_pile_up_along_a_chain():
+    def edges(layers):
+        def build(x):
+            for index in range(layers):
+                with tf.control_dependencies([tf.no_op()]):
+                    x = x @ weights(4, 4, seed=index)
+            tf.identity(x, "y")
+
+        after = apply("quantize_nodes", graph_of(build, (1, 4)))
+        return sum(edge.startswith("^") for node in after.node for edge in node.input)
+
+    assert edges(30) - edges(20) == edges(20) - edges(10) > 0
