@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from regraft.report import Report, Verdict
 from regraft_service.formats.model import Model
+from regraft_service.ir import ops
 from regraft_service.ir.journal import Promise
 from regraft_service.pipeline.runner import Stage
 from regraft_service.runtime import state
@@ -62,13 +63,14 @@ def validate(
 
 def _unsaved(match: Match) -> str | None:
     """Values that were made up for one model's variables say nothing about the other's weights."""
-    sides = (match.before, match.after)
-    names = [{n.name for n in state.plan(s.model, s.members, s.env.policy).unsaved} for s in sides]
-    for side, own, other in zip(sides, names, reversed(names), strict=True):
-        if own and not other:
+    for side, other in ((match.before, match.after), (match.after, match.before)):
+        has_weights = other.model.checkpoint or not other.graph.has(*ops.VARIABLES)
+        if side.model.checkpoint or not has_weights:
+            continue
+        if unsaved := state.plan(side.model, side.members, side.env.policy).unsaved:
             return (
-                f"{side.model.name} has no saved value for its variable '{min(own)}'. Put its "
-                "checkpoint beside it, under the same stem"
+                f"{side.model.name} has no saved value for its variable '{unsaved[0].name}'. "
+                "Put its checkpoint beside it, under the same stem"
             )
     return None
 
