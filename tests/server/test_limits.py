@@ -76,6 +76,7 @@ CASES = {
     ),
     "--max-job-time": (relu_graph, {"pipeline": "hazard_sleep(amount=600)"}),
     "--max-job-memory": (relu_graph, {"pipeline": "hazard_allocate(amount=2e9)"}),
+    "--max-job-memory ": (relu_graph, {"pipeline": "hazard_allocate_in_cpp(amount=4e9)"}),
 }
 
 

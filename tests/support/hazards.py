@@ -1,6 +1,7 @@
 """Transforms and targets that misbehave on purpose, for a test's server to import."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import socket
@@ -48,6 +49,13 @@ def hazard_sleep(edit: Editor, args: Amount):
 @transform(promise=Promise.EXACT)
 def hazard_allocate(edit: Editor, args: Amount):
     np.ones(int(args.amount), np.uint8)
+
+
+@transform(promise=Promise.EXACT)
+def hazard_allocate_in_cpp(edit: Editor, args: Amount):
+    """Calls `operator new`, as TensorFlow does for its graphs."""
+    ctypes.CDLL("libstdc++.so.6", ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(None)._Znwm(ctypes.c_size_t(int(args.amount)))
 
 
 @transform(promise=Promise.EXACT)

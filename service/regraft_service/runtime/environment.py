@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from regraft_service.ir import tensors
@@ -14,6 +13,8 @@ from regraft_service.ir.tensors import Array
 from regraft_service.limits import Limits
 from regraft_service.runtime.policy import Policy
 from regraft_service.runtime.references import References
+
+_COPYING = threading.Lock()
 
 
 class CannotRun(Exception):
@@ -76,18 +77,11 @@ class Environment:
     def feedable(self, weight: Array) -> Array:
         """An aligned copy of a weight, shared by every session that needs the same bits."""
         place = (weight.ctypes.data, weight.dtype, weight.shape, weight.strides)
-        if place not in self._places:
-            # Holding the weight keeps its address from being used again.
-            self._places[place] = weight, self._aligned(weight)
+        with _COPYING:
+            if place not in self._places:
+                # Holding the weight keeps its address from being used again.
+                self._places[place] = weight, self._aligned(weight)
         return self._places[place][1]
-
-    @contextlib.contextmanager
-    def aligning(self, weights: Sequence[Array]) -> Iterator[None]:
-        """Make the weights feedable on another core, during work that runs no session."""
-        with ThreadPoolExecutor(1) as thread:
-            copying = thread.submit(list, map(self.feedable, weights))
-            yield
-        copying.result()
 
     def _aligned(self, weight: Array) -> Array:
         ends = weight.reshape(-1)[:: max(weight.size // 16, 1)].tobytes()

@@ -204,16 +204,6 @@ class Export:
 _PATCHED = op_traits.RANDOM | op_traits.WHILES | CHECKPOINT_READERS | set(ASSET_READERS)
 
 
-def is_large_matrix(node: Node) -> bool:
-    """Whether the node is a weight that is stored whole, and that any session would be fed."""
-    if node.op != "Const" or node.controls or len((tensor := node.tensor).tensor_shape.dim) < 2:
-        return False
-    if len(tensor.tensor_shape.dim) == 4 and processor.needs_constant_filters():
-        return False
-    is_stored = bool(tensor.tensor_content) and DType(tensor.dtype).is_floating
-    return is_stored and tensors.expanded_size(tensor) >= _FEED_FROM
-
-
 def _make_placeholder(proto: Any, dtype: DType, shape: Shape) -> None:
     proto.op = "Placeholder"
     proto.ClearField("attr")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -54,8 +56,7 @@ class Session:
             self._prepare(subject, list(fetches), options)
             assigned = self.setup.assigned.items()
             self._assignments = {self.export.add_assignment(n): value for n, value in assigned}
-            self._constants = {self.export.name(v): a for v, a in self.setup.feeds.items()}
-            self._constants |= {n.out.name: env.feedable(n.array) for n in self.export.weights}
+            self._weights = {n.out.name: n.array for n in self.export.weights}
             self._imported, self._config = self._import(), _config(env, options)
         self._session: Any = None
         self.reset()
@@ -94,6 +95,23 @@ class Session:
     def _import(self) -> Any:
         return import_graph(self.export.serialize())
 
+    @cached_property
+    def _constants(self) -> dict[str, Array]:
+        """What every run is fed."""
+        constants = {self.export.name(v): array for v, array in self.setup.feeds.items()}
+        return constants | {name: self._env.feedable(w) for name, w in self._weights.items()}
+
+    def plan(self, fetches: Sequence[Value], feeds: Iterable[Value]) -> None:
+        """Do ahead what a first run would: copy the weights, and optimize and place the graph.
+
+        It hardly holds the interpreter's lock. An error is left for the run to meet.
+        """
+        fed = dict.fromkeys([*self._constants, *map(self.export.name, feeds)])
+        wanted = _not_fed(map(self.export.name, fetches), fed)
+        with contextlib.suppress(CannotRun), translated_errors(self._env.device):
+            if wanted:
+                self._callable(wanted, tuple(fed), (), trace=False)
+
     def run(
         self, fetches: Sequence[Value], feeds: Mapping[Value, Array], trace: bool = False
     ) -> list[Array]:
@@ -104,9 +122,8 @@ class Session:
         self, fetches: Sequence[str], feeds: Mapping[Value, Array], trace: bool = False
     ) -> list[Array]:
         named = {self.export.name(value): array for value, array in feeds.items()}
-        # A session refuses to both feed and fetch a tensor.
         given = self._constants | named
-        wanted = tuple(dict.fromkeys(name for name in fetches if name not in given))
+        wanted = _not_fed(fetches, given)
         with translated_errors(self._env.device):
             results = self._call(wanted, named, (), trace) if wanted else []
         found = given | dict(zip(wanted, map(_as_array, results), strict=True))
@@ -120,16 +137,9 @@ class Session:
         trace: bool = False,
     ) -> list[Any]:
         feeds = self._constants | feeds
-        key = (fetches, tuple(feeds), targets, trace)
-        if key not in self._callables:
-            spec = config_pb2.CallableOptions(feed=list(feeds), fetch=fetches, target=targets)
-            seconds = min(self.patience, self._env.seconds_left * _TIME_SHARE)
-            spec.run_options.timeout_in_ms = max(int(seconds * 1000), 1)
-            if trace:
-                spec.run_options.trace_level = config_pb2.RunOptions.SOFTWARE_TRACE
-            self._callables[key] = self._session._make_callable_from_options(spec)
         metadata = config_pb2.RunMetadata() if trace else None
-        results = self._callables[key](*feeds.values(), run_metadata=metadata)
+        run = self._callable(fetches, tuple(feeds), targets, trace)
+        results = run(*feeds.values(), run_metadata=metadata)
         if metadata is not None:
             stats = (n for device in metadata.step_stats.dev_stats for n in device.node_stats)
             by_name = {n.node_name: n.all_end_rel_nanos / 1e9 for n in stats}
@@ -138,6 +148,19 @@ class Session:
                 if node := self.graph.by_name.get(with_own_names(name)):
                     self.ran[node] = self.ran.get(node, 0.0) + spent
         return results
+
+    def _callable(
+        self, fetches: tuple[str, ...], fed: tuple[str, ...], targets: tuple[str, ...], trace: bool
+    ) -> Any:
+        key = (fetches, fed, targets, trace)
+        if key not in self._callables:
+            spec = config_pb2.CallableOptions(feed=fed, fetch=fetches, target=targets)
+            seconds = min(self.patience, self._env.seconds_left * _TIME_SHARE)
+            spec.run_options.timeout_in_ms = max(int(seconds * 1000), 1)
+            if trace:
+                spec.run_options.trace_level = config_pb2.RunOptions.SOFTWARE_TRACE
+            self._callables[key] = self._session._make_callable_from_options(spec)
+        return self._callables[key]
 
     def close(self) -> None:
         self._callables.clear()
@@ -149,6 +172,11 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _not_fed(fetches: Iterable[str], fed: Container[str]) -> tuple[str, ...]:
+    """A session refuses to both feed and fetch a tensor."""
+    return tuple(dict.fromkeys(name for name in fetches if name not in fed))
 
 
 def _as_array(result: Any) -> Array:

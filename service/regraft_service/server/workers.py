@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes.util
 import dataclasses
 import json
 import math
@@ -39,6 +40,10 @@ def prepare_forkserver(settings: Settings) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # Older CPUs have it off by default, and cannot run channels-first convolutions without it.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # TensorFlow's optimizers spend a third of their time in glibc's allocator.
+    if allocator := ctypes.util.find_library("mimalloc"):
+        os.environ.setdefault("LD_PRELOAD", allocator)
+        os.environ.setdefault("MIMALLOC_SHOW_ERRORS", "1")  # Or lack of memory is a silent abort.
     extensions = {"libraries": settings.load_op_library, "modules": settings.import_module}
     os.environ[handoff.EXTENSIONS_VARIABLE] = json.dumps(extensions)
     _PROCESSES.set_forkserver_preload([handoff.PRELOAD_MODULE])

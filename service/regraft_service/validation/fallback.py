@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from regraft.report import Report, Verdict
 from regraft_service.validation.findings import Finding, worst
@@ -26,13 +27,33 @@ class Fallback:
         """The names of the runs that crashed earlier attempts at this job."""
         self.failure: Finding | None = None
         self._latest: tuple[object, ...] = ()
+        self._is_overlapping = False
 
     def set(self, verdict: Verdict, reason: str, timeout: float = math.inf, run: str = "") -> None:
         """If a named `run` crashes, the job starts again with that name in `crashed`."""
-        if self._send is None or self.failure or self._latest == (verdict, reason, run):
-            return
-        self._latest, report = (verdict, reason, run), Report(verdict, reason)
-        self._send(report, report if verdict is Verdict.DIVERGED else _LATE, timeout, run)
+        if not self._is_overlapping:
+            self._tell(Report(verdict, reason), verdict is Verdict.DIVERGED, timeout, run)
+
+    @contextlib.contextmanager
+    def overlapping(self, run: str) -> Iterator[None]:
+        """While `run` goes on beside other work, any crash is put down to it, and to no model."""
+        self.set(Verdict.UNVERIFIED, "TensorFlow crashed during validation.", run=run)
+        self._is_overlapping = True
+        try:
+            yield
+        finally:
+            self._is_overlapping = False
+
+    def give_up_on(self, run: str, timeout: float) -> None:
+        """Treat `run` as crashed if it takes longer than `timeout`."""
+        reason = "TensorFlow crashed or hung during validation."
+        self._tell(Report(Verdict.UNVERIFIED, reason), True, timeout, run)
+
+    def _tell(self, report: Report, holds_if_late: bool, timeout: float, run: str) -> None:
+        told = report.verdict, report.reason, run
+        if self._send is not None and not self.failure and told != self._latest:
+            self._latest = told
+            self._send(report, report if holds_if_late else _LATE, timeout, run)
 
     def keep(self, finding: Finding) -> None:
         """Make a failure the fallback for the rest of the job. Call again after adding to it."""

@@ -8,11 +8,9 @@ from dataclasses import replace
 from functools import partial
 
 from regraft.report import Evidence, Verdict
-from regraft_service.formats.model import Model
 from regraft_service.ir.journal import Promise
-from regraft_service.runtime import export
 from regraft_service.runtime.environment import Environment
-from regraft_service.validation import conclusion, proving
+from regraft_service.validation import conclusion, large_models, proving
 from regraft_service.validation.explain.matching import Match
 from regraft_service.validation.fallback import Fallback
 from regraft_service.validation.findings import Finding, Settled, worst
@@ -23,7 +21,6 @@ from regraft_service.validation.testing import expectations, gradient_check, loa
 from regraft_service.validation.testing.comparison import Comparison
 from regraft_service.validation.testing.serving import ServedCheck
 
-_MANY_NODES, _MANY_BYTES = 5000, 128 << 20
 _CONTRADICTION = (
     "the graphs are proved equal in real arithmetic, so either the model magnifies rounding or "
     "the proof is at fault"
@@ -44,7 +41,8 @@ class Scope:
     def _comparison(self, start: int, end: int, hints: Hints | None = None) -> Comparison:
         pair = self.history.pair(start, end, self.scope, self.env, self.hints.gates)
         runs = Comparison(*pair, hints or self.hints, self.fallback)
-        runs.keeps_references = _is_large(runs.before.model) and not runs.before.model.changed
+        model = runs.before.model
+        runs.keeps_references = large_models.is_large(model) and not model.changed
         return runs
 
     def _name(self, start: int, end: int) -> str:
@@ -57,8 +55,12 @@ class Scope:
             return Finding(
                 Verdict.UNVERIFIED, "the model has no output to compare. Name one with --outputs."
             )
-        if self._is_large_and_exact(whole) and (found := self._proved_and_served()):
-            return found
+        if large_models.applies(whole):
+            whole.name = self._name(0, history.last)
+            if found := large_models.validate(whole, partial(self._prove, 0, history.last)):
+                self.match = whole.match
+                return found
+            whole = self._comparison(0, history.last)
         overall = self._measure(whole, 0, history.last, every_sample=True)
         if (measured := overall.measured) and measured.unmeasured and not whole.gap:
             if not self.scope:
@@ -114,36 +116,6 @@ class Scope:
             if whole.claim.promise is Promise.APPROXIMATE or self.hints.gates.has_others
             else None,
         )
-
-    def _is_large_and_exact(self, whole: Comparison) -> bool:
-        hints, model = self.hints, whole.before.model
-        is_plain = not (
-            hints.expected or hints.gradients or hints.latency or hints.gates.has_others
-        )
-        return _is_large(model) and is_plain and whole.claim.promise is Promise.EXACT
-
-    def _proved_and_served(self) -> Finding | None:
-        """Once it is proved, a large result is run only as it will be served, if that goes well."""
-        runs, last = self._comparison(0, self.history.last), self.history.last
-        weights = [node.array for node in runs.after.live_nodes if export.is_large_matrix(node)]
-        with self.env.aligning([] if self.hints.full_import else weights):
-            if self._prove(0, last).open:
-                return None
-        runs.is_served, runs.name = True, self._name(0, last)
-        try:
-            runs.check_interfaces()
-            runs.run()
-            # Against stale references, any difference could pass for the original's own noise.
-            is_doubtful = runs.noisy and self.env.references.has_earlier
-            is_right = runs.is_comparable and not runs.failed() and not is_doubtful
-        except Settled:
-            is_right = False
-        if not is_right:
-            self.env.references.clear()
-        finding = conclusion.conclude(runs, partial(self._prove, 0, last)) if is_right else None
-        runs.close()
-        self.match = getattr(runs, "match", None)
-        return finding if finding and finding.verdict is Verdict.EQUIVALENT else None
 
     def _prove(self, start: int, end: int) -> Proof:
         """If the whole does not close, each step is proved by itself, which also names the step."""
@@ -296,10 +268,6 @@ class Scope:
             self.env.progress("timing both models")
             overall.latency = load_checks.latency(whole)
         return []
-
-
-def _is_large(model: Model) -> bool:
-    return model.module.node_count > _MANY_NODES or model.size > _MANY_BYTES
 
 
 def _not_asked() -> Proof:

@@ -86,7 +86,7 @@ class Outbox:
             crashed = plain(if_crashed) | {"crashed_run": run}
             message = {
                 "if_crashed": crashed,
-                "if_late": crashed if hang_is_crash else plain(if_late),
+                "if_late": crashed if hang_is_crash or if_late is if_crashed else plain(if_late),
                 "seconds": min(timeout, _SPARE_TIME * env.seconds_left),
             }
             self._send({"fallback": message})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -31,7 +32,7 @@ from regraft_service.validation.testing.tensors import Role, TensorComparison
 _MOST_PROBES = 24
 _MOST_UNCUT_BYTES, _MOST_PROFILED_BYTES = 64 << 20, 32 << 20
 _FIRST_RUN, EXTRA_PROBES = "the original", "the original on probes beyond the samples"
-_SERVED_AT_ONCE = "the result, served at once"
+SERVED_AT_ONCE = "the result, served at once"
 
 
 class Comparison:
@@ -79,21 +80,22 @@ class Comparison:
                 side.outputs[f"{key} (default)"] = side.inputs[key].node.inputs[0]
 
     def run(self) -> None:
-        """Raises `Settled` if the verdict is plain before the probes are done."""
+        """Raises `Settled`, as its two parts do, if the verdict is plain before the end."""
+        self.prepare()
+        self.probe()
+
+    def prepare(self) -> None:
         self.before.may_be_lenient = True
         self.match = Match(self.before.inlined, self.after.inlined, self.claim.renames)
         crash = (
             "TensorFlow crashes when it runs the original. Give shapes, ranges or feeds that it "
             "accepts."
         )
-        if {_FIRST_RUN, _SERVED_AT_ONCE * self.is_served}.intersection(self.fallback.crashed):
+        if {_FIRST_RUN, SERVED_AT_ONCE * self.is_served}.intersection(self.fallback.crashed):
             raise Settled(Verdict.UNVERIFIED, crash)
         self.fallback.set(Verdict.UNVERIFIED, crash, run=_FIRST_RUN)
         self._set_aside_what_cannot_run()
-        self._prepare()
-        if self.is_served:
-            self._run_original_first()
-        self._probe()
+        self._choose_tensors_and_probes()
 
     def close(self) -> None:
         matched = (self.match.before, self.match.after) if hasattr(self, "match") else ()
@@ -147,7 +149,7 @@ class Comparison:
         self.after = flat_after.narrowed(flat_after.inputs, {k: b for k, (_, b) in pairs.items()})
         self.match = Match(self.before.inlined, self.after.inlined, self.claim.renames)
 
-    def _prepare(self) -> None:
+    def _choose_tensors_and_probes(self) -> None:
         match = self.match
         self.draws_pair = match.seed_random_ops()
         if match.before.is_random or match.after.is_random:
@@ -259,7 +261,7 @@ class Comparison:
             Verdict.INVALID,
             "TensorFlow crashed while running the result, and not while running the original.",
             after.optimizer_seconds(len(self.samples)) if is_timed else math.inf,
-            _SERVED_AT_ONCE * self.is_served,
+            SERVED_AT_ONCE * self.is_served,
         )
         try:
             sample |= self.new_inputs(index, sample)
@@ -279,8 +281,15 @@ class Comparison:
             raise NotAllowed(f"it has new inputs, and accepted no probe: {error}") from None
         return found[0] if found else {}
 
-    def _run_original_first(self) -> None:
-        """Keep what the original gives, and free its session before the optimizers take theirs."""
+    def served_plans(self) -> Iterator[Callable[[], None]]:
+        """The work that the optimizers would do in the result's first run, for another thread."""
+        for side, runner in self._served.items():
+            if fetches := self._fetches[side]:
+                with contextlib.suppress(CannotRun):  # The probing meets it again, and says why.
+                    yield runner.planner(fetches)
+
+    def run_original_first(self) -> None:
+        """Keep what the original gives, and free its session."""
         with contextlib.suppress(CannotRun):  # The probing meets it again, and says why.
             for index in range(int(min(self.prober.count, self.prober.first_extra))):
                 self.before.env.progress(f"running the original on probe {index + 1}")
@@ -289,7 +298,7 @@ class Comparison:
             side.close()
         trim_heap()
 
-    def _probe(self) -> None:
+    def probe(self) -> None:
         prober = self.prober
         most = max(prober.count, _MOST_PROBES) if prober.generated else prober.count
         for index in range(most):

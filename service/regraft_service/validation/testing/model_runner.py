@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 from regraft.errors import Reason, RegraftError
@@ -230,6 +230,12 @@ class ModelRunner:
         # What a run does to the state shows only in the next one.
         earlier = [(list(self.outputs.values()), sample)] * self.keeps_state
         return self.run_series([*earlier, (fetches, sample)], trace)[-1]
+
+    def planner(self, fetches: Sequence[Value]) -> Callable[[], None]:
+        """Import the model now, and return the rest of the preparation for `run(fetches)`."""
+        nexts = dict(self.carried.values())
+        feeds = [*self.sampled_inputs.values(), *nexts]
+        return partial(self.session.plan, [*fetches, *nexts.values()], feeds)
 
     def run_series(
         self, calls: Sequence[tuple[Sequence[Value], Sample]], trace: bool = False
