@@ -35,6 +35,7 @@ EXPANDED_SUFFIX = ".expanded"
 PRELOAD_MODULE = "regraft_service.worker.preload"
 EXTENSIONS_VARIABLE = "_REGRAFT_EXTENSIONS"
 """How the forkserver learns of the operator's op libraries and modules."""
+ONEDNN_VARIABLE = "TF_ENABLE_ONEDNN_OPTS"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class WorkerConfig:
     """Where GPU workers keep the kernels that the driver has compiled."""
     own_threads: bool = False
     """Whether each session has its own threads, so that it can be timed with a given number."""
+    without_onednn: bool = False
+    """TensorFlow settles that when it is imported, so such a worker is no fork."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -11,13 +13,14 @@ import psutil
 import pytest
 import tensorflow as tf
 
-from regraft import RegraftError
+from regraft import Client, RegraftError
 from regraft_service import handoff
 from regraft_service.runtime.samples import SampleSet
 from support import stock
 from support.graphs import graph_to_y, weights
 from support.int8 import error, needs_vnni, normal
 from support.models import run_with_v1_loader
+from support.servers import serve
 
 WIDTH = 256
 ROWS = normal(48, WIDTH)
@@ -95,6 +98,22 @@ def test_a_saved_model_keeps_its_signature_and_keys_under_both_loaders(cli, tmp_
     want, got = model(ROWS)["logits"].numpy(), served(rows=tf.constant(ROWS))["logits"].numpy()
     assert np.linalg.norm(want - got) < 0.02 * np.linalg.norm(want)
     np.testing.assert_allclose(run_with_v1_loader(out, "classify", rows=ROWS), got, atol=1e-4)
+
+
+def test_candidates_are_timed_with_the_kernels_that_tensorflow_takes_here(tmp_path, monkeypatch):
+    """A channels-first convolution runs on a CPU only if oneDNN is on."""
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS")
+    script = """if True:
+        import tensorflow as tf
+        convolve = tf.function(lambda x: tf.nn.conv2d(x, x, 1, "SAME", "NCHW"))
+        convolve(tf.ones([2, 2, 2, 2]))"""
+    is_on = not subprocess.run([sys.executable, "-c", script], capture_output=True).returncode
+    kernel = weights(1, 1, 2, 2)
+    graph = graph_to_y(lambda x: tf.nn.conv2d(x, kernel, 1, "SAME", "NCHW"), shape=(None, 2, 3, 3))
+    with serve(tmp_path, "--workers=1") as server, Client(server.address) as client:
+        report = client.tune(graph, feeds={"x": weights(8, 2, 3, 3)}).report
+    assert report.verdict == "equivalent" and report.probes
+    assert ("the original could not be timed" not in report.choice) == is_on
 
 
 def test_without_samples_it_stays_exact_and_says_what_they_would_allow(client):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +53,36 @@ def add_checkpoint(edit: Editor, model: Model, reads: Mapping[Node, Array]) -> N
     meta_graph.claim_names(model.meta, model.module)
 
 
+def add_local_variables(edit: Editor, model: Model, assigns: Sequence[Node]) -> None:
+    """Have the loaders run `assigns` after they restore the checkpoint. Call it after that."""
+    main, meta = model.module.main, model.meta
+    earlier = [main.by_name[meta_graph.node_name(name)] for name in meta_graph.init_ops(meta)]
+    if meta_graph.registered_init_ops(meta):
+        init = earlier[0]
+    else:
+        init = edit.add("NoOp", near=main, name="saved_model_init")
+        edit.add_controls(init, earlier)
+        meta.collection_def[meta_graph.MAIN_OP_COLLECTION].node_list.value.append(init.name)
+    edit.add_controls(init, assigns)
+    for assign in assigns:
+        _list_variable(edit, model, "local_variables", assign)
+    meta_graph.claim_names(meta, model.module)
+
+
+def _list_variable(edit: Editor, model: Model, collection: str, assign: Node) -> Value:
+    """Put the variable that `assign` sets in a collection, and return a read of it."""
+    handle, value = assign.inputs
+    read = edit.add("ReadVariableOp", [handle], near=handle.node, dtype=value.dtype).out
+    listed = VariableDef(
+        variable_name=handle.name,
+        initializer_name=assign.name,
+        snapshot_name=read.name,
+        is_resource=True,
+    )
+    model.meta.collection_def[collection].bytes_list.value.append(listed.SerializeToString())
+    return read
+
+
 def _save(prefix: Path, arrays: Mapping[str, Array]) -> None:
     try:
         with context.eager_mode(), tf.device("CPU:0"):
@@ -86,16 +116,7 @@ def _add_saver(edit: Editor, model: Model, variables: list[Node]) -> None:
     for variable, saved in zip(variables, restore.outputs, strict=True):
         assign = edit.add("AssignVariableOp", [variable.out, saved], near=variable)
         edit.add_control(restore_all, assign)
-        reads.append(
-            edit.add("ReadVariableOp", [variable.out], near=variable, dtype=saved.dtype).out
-        )
-        listed = VariableDef(
-            variable_name=variable.out.name,
-            initializer_name=assign.name,
-            snapshot_name=reads[-1].name,
-            is_resource=True,
-        )
-        model.meta.collection_def["variables"].bytes_list.value.append(listed.SerializeToString())
+        reads.append(_list_variable(edit, model, "variables", assign))
     done = edit.add("Identity", [path.out], near=main, name="save/control_dependency")
     edit.add_control(done, edit.add("SaveV2", [*keys, *reads], near=main, name="save/SaveV2"))
     saver = SaverDef(

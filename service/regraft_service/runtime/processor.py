@@ -16,6 +16,11 @@ def has(kind: str) -> bool:
     return not _flags().isdisjoint(FLAGS[kind])
 
 
+def has_onednn_off() -> bool:
+    """Whether this is one of the x86 processors on which TensorFlow leaves oneDNN off."""
+    return "sse2" in _flags() and not has("int8")
+
+
 def needs_constant_filters() -> bool:
     """Whether oneDNN takes hundreds of times longer, at batch 1, for a filter that is no Const."""
     return "avx2" in _flags() and "avx512f" not in _flags()

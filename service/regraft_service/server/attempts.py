@@ -54,6 +54,7 @@ class Attempts:
                 )
                 outcome = await self._run_once(job, worker, order, on_progress)
                 now = time.monotonic()
+                job.has_winner |= outcome.wants_new_worker
                 # A search goes on where it was; any other job starts again.
                 has_time = deadline - now > (0 if job.description.is_search else 2 * (now - start))
                 if not (has_time and (outcome.crashed_run or outcome.wants_new_worker)):
@@ -89,7 +90,7 @@ class Attempts:
         async with self._turn(job, memory) as held:
             await _move_in(job, held)
             for _ in range(_MOST_ATTEMPTS):
-                with self._pool.with_own_threads(held) as worker:
+                with self._pool.with_own_threads(held, not job.has_winner) as worker:
                     await _move_in(job, worker)
                     try:
                         await worker.start()

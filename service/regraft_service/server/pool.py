@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 
 from regraft.errors import Reason, RegraftError
 from regraft_service import handoff, processes
+from regraft_service.runtime import processor
 from regraft_service.server import logs
 from regraft_service.server.gpus import Gpu
 from regraft_service.server.metrics import Metrics
@@ -61,11 +63,17 @@ class Pool:
         await asyncio.gather(*self._supervisors, return_exceptions=True)
 
     @contextlib.contextmanager
-    def with_own_threads(self, worker: Worker) -> Iterator[Worker]:
-        """A new worker, to be started, in the place of one that has shared thread pools."""
+    def with_own_threads(self, worker: Worker, is_timing: bool) -> Iterator[Worker]:
+        """A new worker, to be started, in the place of one that has shared thread pools.
+
+        Timing takes the kernels that TensorFlow takes here by default. Validation always has
+        oneDNN on, since the result may be served where it is.
+        """
         worker.kill()
         folder = self._spool.new_folder("worker")
-        fresh = Worker(replace(worker.config, folder=folder, own_threads=True), self._metrics)
+        is_off = processor.has_onednn_off() and handoff.ONEDNN_VARIABLE not in os.environ
+        config = replace(worker.config, folder=folder, own_threads=True)
+        fresh = Worker(replace(config, without_onednn=is_timing and is_off), self._metrics)
         try:
             yield fresh
         finally:

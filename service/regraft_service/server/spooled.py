@@ -52,6 +52,8 @@ class SpooledJob:
     workers: list[Worker] = field(default_factory=list)
     keeping: list[asyncio.Future[None]] = field(default_factory=list)
     is_waiting: bool = True
+    has_winner: bool = False
+    """Whether its search has got as far as a candidate to validate."""
 
     @property
     def request(self) -> Request:

@@ -27,6 +27,7 @@ from regraft_service.server.settings import Settings
 OnProgress = Callable[[str, str], Awaitable[None]]
 
 _PROCESSES = multiprocessing.get_context("forkserver")
+_FRESH_PROCESSES = multiprocessing.get_context("spawn")
 _CRASHES = {signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGBUS, signal.SIGILL}
 _LONGEST_LINE = 256 << 20
 _LONGEST_START = 120
@@ -38,8 +39,6 @@ _OUT_OF_MEMORY = (
 def prepare_forkserver(settings: Settings) -> None:
     """The forkserver imports TensorFlow once, and never runs an op or lists a device."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # Older CPUs have it off by default, and cannot run channels-first convolutions without it.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # TensorFlow's optimizers spend a third of their time in glibc's allocator.
     if allocator := ctypes.util.find_library("mimalloc"):
         os.environ.setdefault("LD_PRELOAD", allocator)
@@ -73,7 +72,8 @@ class Worker:
         self._reader, self._writer = await asyncio.open_unix_connection(
             sock=ours, limit=_LONGEST_LINE
         )
-        process = _PROCESSES.Process(target=launch.enter_worker, args=(theirs, self.config))
+        kind = _FRESH_PROCESSES if self.config.without_onednn else _PROCESSES
+        process = kind.Process(target=launch.enter_worker, args=(theirs, self.config))
 
         def fork() -> None:
             with theirs:

@@ -24,6 +24,7 @@ class Recipe:
     is_frozen: bool = False
     """Whether that SavedModel keeps its weights as constants. TensorFlow then takes over ten
     times their size to load it."""
+    decodes_at_load: bool = False
 
     @property
     def is_lossy(self) -> bool:
@@ -39,7 +40,8 @@ class Recipe:
         steps = [self.lossy, "compile_with_xla" * self.uses_xla]
         steps.append("record_requirements" * any(steps))
         if self.signature:
-            steps.append("wrap_saved_model" if self.is_frozen else "thaw")
+            thaw = "thaw" + "(decode_at_load=true)" * self.decodes_at_load
+            steps.append("wrap_saved_model" if self.is_frozen else thaw)
         if self.signature not in ("", "serving_default"):
             steps.append(f'rename_signature(old=serving_default, new="{self.signature}")')
         return " ".join(filter(None, steps))

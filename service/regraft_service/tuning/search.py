@@ -238,6 +238,7 @@ class Search:
             self._exact,
             steps,
             has_floats=len(choice) < total or any(p.size > INT8.size for p in choice.values()),
+            decodes_at_load=precisions.INT8_WEIGHTS in choice.values(),
         ).packaged_like(self._model)
         # 16-bit layers have little of their gain unless their weights are constants.
         has_16_bits = any(p.transform == "convert_precision" for p in choice.values())

@@ -70,7 +70,8 @@ def _set_up(config: handoff.WorkerConfig) -> bool:
     )
     if config.own_threads:  # TensorFlow reads it once, when it makes its first device.
         os.environ["TF_OVERRIDE_GLOBAL_THREADPOOL"] = "1"
-    _close_forkserver_pipe()
+    if not config.without_onednn:
+        _close_forkserver_pipe()
     confinement.raise_oom_score()
     return config.confine and confinement.confine(config)
 

@@ -36,6 +36,8 @@ def _load() -> None:
 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 # The user's own Keras may be set to JAX or PyTorch.
 os.environ["KERAS_BACKEND"] = "tensorflow"
+# Older CPUs have it off by default, and cannot run channels-first convolutions without it.
+os.environ.setdefault(handoff.ONEDNN_VARIABLE, "1")
 gc.disable()
 try:
     _load()

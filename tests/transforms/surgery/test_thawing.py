@@ -48,6 +48,45 @@ def test_quantized_weights_stay_quantized(tmp_path):
     stock.assert_close(module.serve(X)["scores"], both_loaders(path, x=X)["scores"], 0.03)
 
 
+@pytest.mark.parametrize("step", ["quantize_weights", "quantize_int8(portable=true)"])
+def test_weights_that_are_decoded_at_load_are_stored_small_and_not_decoded_in_a_call(
+    tmp_path, step
+):
+    def thawed_network(seed):
+        kernel = weights(4, 2048, seed=seed)
+        source, module = exported(tmp_path / f"m{seed}", lambda m, x: x @ m.kernel, kernel=kernel)
+        pipeline = f"freeze optimize {step} thaw(decode_at_load=true)"
+        path, report, _ = transform(pipeline, source, tmp_path / f"out{seed}")
+        assert report.verdict == "approximate", report.reason
+        return path, module.serve(X)["scores"]
+
+    (path, want), (other_path, other_want) = thawed_network(1), thawed_network(2)
+    assert {"int8", "quint8"} & set(saved_dtypes(path))
+    stock.assert_close(want, both_loaders(path, x=X)["scores"], 0.03)
+    # Two such models have the same variable names, and must not share their values.
+    first, second = (tf2.saved_model.load(str(p)) for p in (path, other_path))
+    for loaded, wanted in ((first, want), (second, other_want)):
+        call = loaded.signatures["serving_default"]
+        stock.assert_close(wanted, call(x=tf.constant(X))["scores"], 0.03)
+        assert {"Cast", "Dequantize"}.isdisjoint(op.type for op in call.graph.get_operations())
+    frozen, report, _ = transform("freeze", path, tmp_path / "frozen", "saved_model")
+    assert (report.verdict, report.evidence) == ("equivalent", "proved"), report.reason
+    stock.assert_close(want, serve(frozen, x=X)["scores"], 0.03)
+
+
+def test_decoding_at_load_is_proved_and_leaves_tables_filled(tmp_path):
+    def build(x):
+        entries = tf.lookup.KeyValueTensorInitializer(["a", "b"], np.float32([2, 3]))
+        levels = tf.constant(np.arange(2048).astype(np.int8))
+        return tf.lookup.StaticHashTable(entries, 0.0).lookup(x) * (tf.cast(levels, "float") * 0.5)
+
+    before, words = graph_to_y(build, shape=(1,), dtype=tf.string), np.array([b"b"], object)
+    path, report, journals = transform("thaw(decode_at_load=true)", before, tmp_path / "thawed")
+    assert (report.verdict, report.evidence) == ("equivalent", "proved"), report.reason
+    assert journals[-1].counts["weights decoded at load"] == 1
+    assert both_loaders(path, x=words)["y"][:3].tolist() == [0, 1.5, 3]
+
+
 def test_a_thawed_model_has_its_tables_filled_and_can_be_frozen_again(tmp_path):
     def build(x):
         entries = tf.lookup.KeyValueTensorInitializer(["a", "b"], np.float32([2, 3]))
