@@ -152,7 +152,7 @@ class Search:
                 found = self._try(self._recipe(choice))
                 if found.latency and (self._goal.is_size or found.latency < exact):
                     self._speeds[precision] = found.latency / exact
-        if not any(self._layers.values()) and (self._goal.is_size or not self._goal.is_portable):
+        if self._layers and not any(self._layers.values()):
             self._limits["it has no layer with weights that could be narrower"] = None
 
     def _try_mixtures(self) -> None:
