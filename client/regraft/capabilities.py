@@ -31,9 +31,12 @@ class TransformInfo:
 
 
 def by_group(transforms: Sequence[TransformInfo]) -> dict[str, list[TransformInfo]]:
-    """The transforms under the heading of each job, with that of `optimize` first."""
+    """The transforms under the heading of each job, the commonest jobs first."""
     groups: dict[str, list[TransformInfo]] = {
-        t.group: [] for t in transforms if t.name == "optimize"
+        t.group: []
+        for name in ("optimize", "quantize_int8", "lower_ops", "freeze")
+        for t in transforms
+        if t.name == name
     }
     for transform in transforms:
         groups.setdefault(transform.group, []).append(transform)

@@ -6,23 +6,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from regraft.render.axes import HEIGHT, LEFT, TOP, WIDTH, Axes
 from regraft.report import DepthPoint, Report, Verdict
 
-_LEFT, _TOP, _WIDTH, _HEIGHT = 84, 26, 780, 240
 _MOST_DECADES, _MOST_ROWS, _HIGHEST = 10, 5, 2
 
 
 @dataclass(frozen=True)
-class DepthChart:
-    columns: list[tuple[str, float]]
-    rows: list[tuple[str, float]]
+class DepthChart(Axes):
     tolerance: float | None
     dots: list[tuple[DepthPoint, float, float, str]]
     """Each with its place and its class: `blamed`, `over` or none."""
-    left: int = _LEFT
-    top: int = _TOP
-    right: int = _LEFT + _WIDTH
-    bottom: int = _TOP + _HEIGHT
 
 
 def of(report: Report) -> DepthChart | None:
@@ -41,11 +35,11 @@ def of(report: Report) -> DepthChart | None:
     deepest = max(point.depth for point in points) or 1
 
     def x_of(depth: float) -> float:
-        return round(_LEFT + 10 + (_WIDTH - 40) * depth / deepest, 1)
+        return round(LEFT + 10 + (WIDTH - 40) * depth / deepest, 1)
 
     def y_of(error: float) -> float:
         power = min(max(math.log10(error), low), high) if error > 0 else low
-        return round(_TOP + _HEIGHT * (high - power) / (high - low), 1)
+        return round(TOP + HEIGHT * (high - power) / (high - low), 1)
 
     def label(power: int) -> str:
         below = power == low and any(point.error < 10.0**low for point in points)

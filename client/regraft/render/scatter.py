@@ -5,25 +5,19 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from regraft.render.axes import HEIGHT, LEFT, TOP, WIDTH, Axes
 from regraft.report import Candidate, Report
 
-_LEFT, _TOP, _WIDTH, _HEIGHT = 84, 26, 780, 260
 _MOST_LATENCY = 2.0
 """Candidates that are further off are drawn at the edge, so that the others stay apart."""
 _BUDGETS, _MOST_ERROR = 4, 0.5
 
 
 @dataclass(frozen=True)
-class Scatter:
-    columns: list[tuple[str, float]]
-    rows: list[tuple[str, float]]
+class Scatter(Axes):
     budget: float | None
     dots: list[tuple[Candidate, float, float, str]]
     """Each with its place and its class: `winner`, `missed` or none."""
-    left: int = _LEFT
-    top: int = _TOP
-    right: int = _LEFT + _WIDTH
-    bottom: int = _TOP + _HEIGHT
 
 
 def of(report: Report) -> Scatter | None:
@@ -40,10 +34,10 @@ def of(report: Report) -> Scatter | None:
     latencies = _ticks(min(max(latency for _, _, latency in measured), _MOST_LATENCY))
 
     def x_of(error: float) -> float:
-        return round(_LEFT + 10 + (_WIDTH - 30) * min(error / errors[-1], 1), 1)
+        return round(LEFT + 10 + (WIDTH - 30) * min(error / errors[-1], 1), 1)
 
     def y_of(latency: float) -> float:
-        return round(_TOP + _HEIGHT * (1 - min(latency / latencies[-1], 1)), 1)
+        return round(TOP + HEIGHT * (1 - min(latency / latencies[-1], 1)), 1)
 
     def style(found: Candidate) -> str:
         return "winner" if found.is_winner(report) else "missed" * bool(found.problem)

@@ -6,16 +6,29 @@ On AVX2, TensorFlow takes that kernel for a batch of one, unless the filter is a
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
+from regraft_service.ir import tensors
 from regraft_service.ir.constants import find_constant
 from regraft_service.ir.dtypes import INT32
 from regraft_service.ir.graph import Graph, Node
+from regraft_service.ir.weights import Weights
+from regraft_service.runtime import processor
 
-_SCOPE = "regraft_internal/batch_"
+SCOPE = "regraft_internal"
+"""Of the nodes that are added to a graph in order to run it."""
+_BATCH = f"{SCOPE}/batch_"
+_SMALL_MODEL = 1 << 20
+
+
+def is_slow_for_one_row(nodes: Iterable[Node], model_size: int) -> bool:
+    """Whether a run as served, which nothing here may edit, would take seconds or more."""
+    if model_size < _SMALL_MODEL or not processor.needs_constant_filters():
+        return False
+    return any(node.op == "Conv2D" and not find_constant(node.inputs[1]) for node in nodes)
 
 
 def constant_filters(graph: Graph, kept: Collection[Node], cut: set[Node]) -> dict[Node, Node]:
@@ -37,15 +50,9 @@ def pad_batch(proto: Any, siblings: Any, in_function: bool) -> None:
     name, ending = proto.name, ":output:0" * in_function
 
     def constant(role: str, values: list[Any]) -> str:
-        node, array = (
-            siblings.add(name=f"{_SCOPE}{role}/{name}", op="Const"),
-            np.array(values, np.int32),
-        )
-        tensor = node.attr["value"].tensor
-        node.attr["dtype"].type = tensor.dtype = INT32
-        tensor.tensor_content = array.tobytes()
-        for size in array.shape:
-            tensor.tensor_shape.dim.add(size=size)
+        node = siblings.add(name=f"{_BATCH}{role}/{name}", op="Const")
+        node.attr["dtype"].type = INT32
+        tensors.encode(np.array(values, np.int32), Weights(), node.attr["value"].tensor)
         return node.name + ending
 
     def add(op: str, name: str, inputs: list[str], index_attr: str) -> str:
@@ -54,12 +61,12 @@ def pad_batch(proto: Any, siblings: Any, in_function: bool) -> None:
         return name + ending
 
     paddings = constant("paddings", [[0, 1], [0, 0], [0, 0], [0, 0]])
-    zero = siblings.add(name=f"{_SCOPE}zero/{name}", op="Const")
+    zero = siblings.add(name=f"{_BATCH}zero/{name}", op="Const")
     zero.attr["dtype"].type = zero.attr["value"].tensor.dtype = proto.attr["T"].type
     # Not Pad: oneDNN fuses that into the convolution, and forgets the batch's padding.
     inputs = [proto.input[0], paddings, zero.name + ending]
-    proto.input[0] = add("PadV2", f"{_SCOPE}pad/{name}", inputs, "Tpaddings")
-    proto.name = f"{_SCOPE}conv/{name}"
+    proto.input[0] = add("PadV2", f"{_BATCH}pad/{name}", inputs, "Tpaddings")
+    proto.name = f"{_BATCH}conv/{name}"
     proto.attr.pop("_output_shapes", None)
     bounds = [constant("begin", [0]), constant("end", [-1]), constant("strides", [1])]
     add("StridedSlice", name, [proto.name + ending, *bounds], "Index")
@@ -67,4 +74,4 @@ def pad_batch(proto: Any, siblings: Any, in_function: bool) -> None:
 
 def with_own_names(text: str) -> str:
     """A message or a node's name from TensorFlow, with each padded convolution as it was called."""
-    return re.sub(f"{_SCOPE}(conv|pad)/", "", text)
+    return re.sub(f"{_BATCH}(conv|pad)/", "", text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.python.util import _pywrap_util_port
 
 from regraft.errors import Reason, RegraftError
 from regraft_service import cuda
@@ -12,6 +13,10 @@ from regraft_service.formats import graphdef
 from regraft_service.ir.editor import Editor
 from regraft_service.runtime.environment import CannotRun, Environment, OutOfDeviceMemory
 from regraft_service.runtime.session import Session
+
+
+def uses_onednn() -> bool:
+    return bool(_pywrap_util_port.IsMklEnabled())
 
 
 def prove(env: Environment) -> None:

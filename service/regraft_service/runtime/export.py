@@ -18,9 +18,9 @@ from regraft_service.ir.dtypes import STRING, DType
 from regraft_service.ir.graph import Graph, Node, Value
 from regraft_service.ir.tensors import Shape
 from regraft_service.runtime import convolutions, processor
+from regraft_service.runtime.convolutions import SCOPE
 from regraft_service.runtime.policy import ASSET_READERS, CHECKPOINT_READERS
 
-SCOPE = "regraft_internal"
 _FEED_FROM = 64 << 10
 
 

@@ -23,6 +23,8 @@ ASSET_READERS = {
     "ReadFile": 0,
 }
 """Each with the input that holds a path. `export` ties those paths to the model's own files."""
+_PRINT = "PrintV2"
+"""The only op whose attrs decide whether it may run."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Policy:
                     continue
                 if forbidden := self.forbidden(node):
                     return f"node '{node.label}' is {forbidden}"
-                if node.op != "PrintV2":  # The only op whose attrs decide.
+                if node.op != _PRINT:
                     cleared.add(node.op)
         return None
 
@@ -55,7 +57,7 @@ class Policy:
         op = node.op
         if not traversal.is_real(node) or op in node.graph.module.functions:
             return None
-        if op == "PrintV2" and not str(node.attr("output_stream")).startswith("file"):
+        if op == _PRINT and not str(node.attr("output_stream")).startswith("file"):
             return None
         if op_defs.registered(op) is None:
             return f"a {op}, an op that this TensorFlow lacks"

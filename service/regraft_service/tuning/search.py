@@ -13,6 +13,7 @@ from functools import partial
 from regraft import codec
 from regraft.report import Candidate, Latency
 from regraft_service.formats.model import Model
+from regraft_service.runtime import devices
 from regraft_service.runtime.samples import SampleSet
 from regraft_service.tuning import allocation, precisions
 from regraft_service.tuning.allocation import Option
@@ -170,9 +171,11 @@ class Search:
         best = self._best()
         if best is _ORIGINAL:
             best = next((r for r in self.tried if r.exact == self._exact), best)
+        # Only oneDNN gains from constant weights, and no candidate takes more memory to load.
+        may_gain = best.has_floats and not self._goal.is_size and devices.uses_onednn()
         if best.is_frozen:
             self._try(best.stored(frozen=False))
-        elif best.has_floats and not self._goal.is_size and self.tried[best].size < LARGEST_FROZEN:
+        elif may_gain and self.tried[best].size < LARGEST_FROZEN:
             self._try(best.stored(frozen=True))
 
     def _options(self) -> dict[str, list[Option]]:

@@ -10,6 +10,7 @@ from functools import partial
 from regraft.report import Evidence, Verdict
 from regraft_service.ir.journal import Promise
 from regraft_service.runtime.environment import Environment
+from regraft_service.runtime.memory import release_memory
 from regraft_service.validation import conclusion, large_models, proving
 from regraft_service.validation.explain.matching import Match
 from regraft_service.validation.fallback import Fallback
@@ -141,6 +142,8 @@ class Scope:
             if is_measured:
                 whole.close()
             for start, end in history.segments:
+                if is_measured:
+                    release_memory()  # A proof holds the weights of both its models.
                 runs = self._comparison(start, end)
                 if runs.claim.promise is not Promise.CHANGES and not (
                     is_measured and self._is_settled_by(whole, runs, start, end)

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from support import stock
+from regraft_service.runtime import processor
+from regraft_service.validation.testing.model_runner import ModelRunner
+from support import stock, validating
 from support.graphs import graph_to_y, layer_norm, weights
 
 GAMMA, BETA = weights(8, seed=1), weights(8, seed=2)
@@ -85,6 +87,24 @@ def test_a_fault_of_the_original_does_not_excuse_another_in_the_result(client):
         return graph_to_y(build, shape=(None, 3, 8))
 
     assert client.compare(two_norms(-1), two_norms(2)).verdict == "diverged"
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_batch_of_one_is_not_served_where_its_convolution_would_take_minutes(
+    monkeypatch, is_slow
+):
+    def build(x):
+        return tf.nn.conv2d(x, weights(1, 1, 600, 500) * tf.reduce_max(x), 1, "SAME")
+
+    def recording(self, fetches, sample, trace=False):
+        batches.update([len(sample["x"])] * self.options.optimizers)
+        return run(self, fetches, sample, trace)
+
+    graph, batches, run = graph_to_y(build, shape=(None, 1, 1, 600)), set(), ModelRunner.run
+    monkeypatch.setattr(processor, "needs_constant_filters", lambda: is_slow)
+    monkeypatch.setattr(ModelRunner, "run", recording)
+    assert validating.compare(graph, graph).verdict == "equivalent"
+    assert batches == ({2, 3} if is_slow else {1, 2, 3})
 
 
 def test_a_result_that_fails_under_the_optimizers_is_invalid(client):

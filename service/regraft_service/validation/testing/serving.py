@@ -9,6 +9,7 @@ from regraft.report import Verdict
 from regraft_service.ir.graph import Value
 from regraft_service.ir.journal import Promise
 from regraft_service.ir.tensors import Array
+from regraft_service.runtime import convolutions
 from regraft_service.runtime.environment import CannotRun, Crashed, NotAllowed, TimedOut
 from regraft_service.validation.explain import bisection
 from regraft_service.validation.explain.blame import Culprit, name_culprit
@@ -65,7 +66,7 @@ class ServedCheck:
         feed_weights = not runs.hints.full_import
         timeout = side.optimizer_seconds(len(runs.samples))
         runs.fallback.set(verdict, crash, timeout if feed_weights else math.inf, name)
-        values: Values = {index: {} for index in runs.values}
+        values: Values = {index: {} for index in self._probes()}
         # Outputs are fetched alone, since a fetched tensor cannot be fused away.
         for source, role in ((side, Role.OUTPUT), (side.inlined, Role.LOGITS)):
             of_role = [c for c in runs.decisive() if c.role is role]
@@ -75,6 +76,20 @@ class ServedCheck:
                         arrays = runner.run(fetches, runs.samples[index])
                         found.update(zip(fetches, arrays, strict=True))
         return values
+
+    def _probes(self) -> list[int]:
+        """All of them, but for batches of one where a convolution would take minutes for that."""
+        runs, sides = self.runs, (self.runs.before, self.runs.after)
+        is_slow = any(
+            convolutions.is_slow_for_one_row(side.inlined.live_nodes, side.model.size)
+            for side in sides
+        )
+        larger = [
+            index
+            for index in runs.values
+            if is_slow and any(a.shape[:1] > (1,) for a in runs.samples[index].values())
+        ]
+        return larger or list(runs.values)
 
     def _serve_original(self, problem: str) -> Values:
         crash = f"{_UNDER} the result {problem}, and the original crashes."
