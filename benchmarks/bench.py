@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 sys.path.insert(1, str(Path(__file__).parents[1] / "tests"))
 
 import batches
+import matmul
 import models
 import peers
 import proof
@@ -40,7 +40,7 @@ RACES = [
     ("encoder", "optimize", True),
     ("100k_nodes", "optimize", True),
 ]
-SECTIONS = ("races", "inference", "overhead", "scaling", "proof", "batches", "tuning")
+SECTIONS = ("races", "inference", "overhead", "scaling", "proof", "batches", "matmul", "tuning")
 
 
 @dataclass
@@ -212,6 +212,8 @@ def main() -> None:
                 proof.run(bench.model, args.rounds)
             elif section == "batches":
                 batches.run(client, bench.model("tiny"), Path(scratch), args.rounds)
+            elif section == "matmul":
+                peers.apart(matmul.run)
             elif section == "tuning":
                 tuning.run(client, args.tune, args.folder)
             else:

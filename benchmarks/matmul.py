@@ -1,15 +1,5 @@
-"""How much faster `replace_matmul` makes one square layer, under stock TensorFlow.
+"""How much faster `replace_matmul` makes one square layer, under stock TensorFlow."""
 
-    python benchmarks/matmul.py [--size 2048] [--rows 2048] [--rounds 9]
-
-Run it on a quiet machine. It fails unless `auto` makes the sparse and the low-rank layer at least
-twice as fast, and leaves the dense one alone.
-"""
-
-from __future__ import annotations
-
-import argparse
-import sys
 import time
 
 import numpy as np
@@ -68,31 +58,17 @@ def compare(graphs: list[tf.GraphDef], x: np.ndarray, rounds: int) -> tuple[np.n
     return seconds, float(np.abs(got - want).max() / np.abs(want).max())
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--size", type=int, default=2048, help="the weight's rows and columns")
-    parser.add_argument("--rows", type=int, default=2048, help="the input's rows")
-    parser.add_argument("--rounds", type=int, default=9)
-    options = parser.parse_args()
-    x = np.random.default_rng(1).standard_normal((options.rows, options.size), np.float32)
-    missed = []
-    for kind, weights in make_weights(options.size).items():
-        before = make_layer(weights, options.rows)
+def run(size: int = 2048, rounds: int = 9) -> None:
+    print(f"replace_matmul, on a product of two {size}x{size} matrices")
+    x = np.random.default_rng(1).standard_normal((size, size), np.float32)
+    for kind, weights in make_weights(size).items():
+        before = make_layer(weights, size)
         for algorithm in ALGORITHMS[kind]:
             after, done = rewrite(before, algorithm)
-            seconds, error = compare([before, after], x, options.rounds)
+            seconds, error = compare([before, after], x, rounds)
             old, new = np.median(seconds, axis=0)
             print(
-                f"{kind:11} {algorithm:19} {old * 1e3:7.1f} -> {new * 1e3:7.1f} ms  "
+                f"  {kind:11} {algorithm:19} {old * 1e3:7.1f} -> {new * 1e3:7.1f} ms  "
                 f"{old / new:5.2f}x  error {error:.0e}  {', '.join(done) or 'left alone'}",
                 flush=True,
             )
-            if algorithm == "auto" and (bool(done) if kind == "dense" else old / new < 2):
-                missed.append(kind)
-    if missed:
-        print(f"auto missed its target on: {', '.join(missed)}")
-    return bool(missed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -112,8 +112,10 @@ def test_candidates_are_timed_with_the_kernels_that_tensorflow_takes_here(tmp_pa
     graph = graph_to_y(lambda x: tf.nn.conv2d(x, kernel, 1, "SAME", "NCHW"), shape=(None, 2, 3, 3))
     with serve(tmp_path, "--workers=1") as server, Client(server.address) as client:
         report = client.tune(graph, feeds={"x": weights(8, 2, 3, 3)}).report
+        saved = client.tune(Classifier()).report
     assert report.verdict == "equivalent" and report.probes
     assert ("the original could not be timed" not in report.choice) == is_on
+    assert any("frozen" in found.name for found in saved.candidates) == is_on
 
 
 def test_without_samples_it_stays_exact_and_says_what_they_would_allow(client):

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
-from regraft import codec
 from regraft.report import Candidate, Latency
 from regraft_service.runtime.samples import SampleSet
 from regraft_service.targets.lowering import Lowering
@@ -14,7 +13,7 @@ from regraft_service.targets.target import Target
 from regraft_service.tuning.evaluation import Evaluator, Measurement, summarize
 from regraft_service.tuning.recipes import Recipe
 from regraft_service.tuning.search import FEWEST_SAMPLES, Goal, Winner, split, tightened
-from regraft_service.tuning.trials import Failed, OutOfTime, Trials
+from regraft_service.tuning.trials import OutOfTime, Trials
 from regraft_service.validation.accuracy import Gates
 
 EXACT = "freeze optimize"
@@ -78,14 +77,11 @@ class QuantizationSearch:
         return found.size if self._goal.is_size else found.latency or 1.0
 
     def _try(self, target: Target) -> tuple[Candidate, Latency | None]:
-        try:
-            measure = partial(self._measure, target)
-            candidate, latency = self._trials.run(str(target), measure, bool(target.quantization))
-        except Failed as failure:
-            return Candidate(str(target), EXACT, problem=str(failure), target=str(target)), None
-        return codec.from_plain(Candidate, candidate), codec.from_plain(Latency, latency)
+        named = Candidate(str(target), EXACT, target=str(target))
+        measure = partial(self._measure, target, named)
+        return self._trials.try_candidate(named.name, named, measure, bool(target.quantization))
 
-    def _measure(self, target: Target) -> list[object]:
+    def _measure(self, target: Target, named: Candidate) -> tuple[Candidate, Latency]:
         samples = self._searched if target.quantization else SampleSet()
         lowering = self._lowering
         converted = (not target.quantization and lowering.converted) or lowering.convert(target)
@@ -97,7 +93,4 @@ class QuantizationSearch:
         found = Measurement(latency, converted.path.stat().st_size, accuracy)
         converted.close()
         shutil.rmtree(converted.path.parent)
-        candidate = summarize(
-            Candidate(str(target), EXACT, target=str(target)), found, self._gates, samples
-        )
-        return [codec.to_plain(candidate), codec.to_plain(latency)]
+        return summarize(named, found, self._gates, samples), latency

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
-from regraft import codec
 from regraft.report import Candidate, Latency
 from regraft_service.formats.model import Model
 from regraft_service.runtime import devices
@@ -77,6 +76,7 @@ class Search:
         step = -(-len(self.held_out) // _MOST_HELD_OUT) or 1
         self._screened = samples.select(self.held_out[::step])
         self.tried: dict[Recipe, Candidate] = {}
+        self._uses_onednn = trials.remembered("oneDNN", devices.uses_onednn)
         self._exact = ""
         self._layers: dict[Precision, list[str]] = {}
         self._speeds: dict[Precision, float] = {}
@@ -172,7 +172,7 @@ class Search:
         if best is _ORIGINAL:
             best = next((r for r in self.tried if r.exact == self._exact), best)
         # Only oneDNN gains from constant weights, and no candidate takes more memory to load.
-        may_gain = best.has_floats and not self._goal.is_size and devices.uses_onednn()
+        may_gain = best.has_floats and not self._goal.is_size and self._uses_onednn
         if best.is_frozen:
             self._try(best.stored(frozen=False))
         elif may_gain and self.tried[best].size < LARGEST_FROZEN:
@@ -257,20 +257,18 @@ class Search:
     def _measure(
         self, recipe: Recipe, samples: SampleSet, is_final: bool, is_optional: bool
     ) -> tuple[Candidate, Latency | None]:
-        def measure() -> list[object]:
+        named = Candidate(recipe.label, recipe.pipeline)
+
+        def measure() -> tuple[Candidate, Latency]:
             seconds = _FINAL_SECONDS if is_final else _SEARCH_SECONDS
             found = self._evaluator.measure(recipe.exact, recipe.rest, samples, seconds)
             gates = self._gates if is_final else tightened(self._gates)
-            candidate = summarize(Candidate(recipe.label, recipe.pipeline), found, gates, samples)
+            candidate = summarize(named, found, gates, samples)
             candidate.latency = 1.0 if recipe is _ORIGINAL else candidate.latency
-            return [codec.to_plain(candidate), codec.to_plain(found.latency)]
+            return candidate, found.latency
 
         name = f"{'the winner' if is_final else 'the candidate'} {recipe.pipeline}"
-        try:
-            candidate, latency = self._trials.run(name, measure, is_optional)
-        except Failed as failure:
-            return Candidate(recipe.label, recipe.pipeline, problem=str(failure)), None
-        return codec.from_plain(Candidate, candidate), codec.from_plain(Latency, latency)
+        return self._trials.try_candidate(name, named, measure, is_optional)
 
     def _confirm(self, recipe: Recipe) -> Latency | None:
         """Time it for longer, and try it on held-out samples, which costs less than validation."""

@@ -91,19 +91,20 @@ def test_a_fault_of_the_original_does_not_excuse_another_in_the_result(client):
 
 @pytest.mark.parametrize("is_slow", [False, True])
 def test_a_batch_of_one_is_not_served_where_its_convolution_would_take_minutes(
-    monkeypatch, is_slow
+    monkeypatch, tmp_path, is_slow
 ):
     def build(x):
         return tf.nn.conv2d(x, weights(1, 1, 600, 500) * tf.reduce_max(x), 1, "SAME")
 
     def recording(self, fetches, sample, trace=False):
-        batches.update([len(sample["x"])] * self.options.optimizers)
+        batches.update(len(x) for x in sample.values() if self.options.optimizers)
         return run(self, fetches, sample, trace)
 
     graph, batches, run = graph_to_y(build, shape=(None, 1, 1, 600)), set(), ModelRunner.run
     monkeypatch.setattr(processor, "needs_constant_filters", lambda: is_slow)
     monkeypatch.setattr(ModelRunner, "run", recording)
-    assert validating.compare(graph, graph).verdict == "equivalent"
+    (source := tmp_path / "graph.pb").write_bytes(graph.SerializeToString())
+    assert validating.transform("optimize", source, tmp_path / "out")[1].verdict == "equivalent"
     assert batches == ({2, 3} if is_slow else {1, 2, 3})
 
 
