@@ -103,10 +103,15 @@ def test_every_limit_and_reason_is_documented():
 
 
 def test_links_lead_somewhere():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    def exists(page, path, anchor):
+        target = page.parent / path if path else page
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+        return anchor in anchors if anchor else target.exists()
+
     links = [
-        (page, link)
-        for page in pages
-        for link in re.findall(r"\]\((?!http|#)([^)#\s]+)", page.read_text())
+        (page, *link)
+        for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"))
+        for link in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text())
     ]
-    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+    assert links and [link for link in links if not exists(*link)] == []

@@ -1,4 +1,4 @@
-"""Every command of docs/surgery.md, as a user would paste it.
+"""Every command of docs/surgery.md and docs/lossy.md, as a user would paste it.
 
 A `bash` block ends in a comment with the verdict. support/doc_models.py makes the files it names.
 """
@@ -15,7 +15,7 @@ import pytest
 from support.doc_models import BUILDERS
 from support.servers import ROOT
 
-PAGE = (ROOT / "docs/surgery.md").read_text()
+PAGE = "".join((ROOT / "docs" / name).read_text() for name in ("surgery.md", "lossy.md"))
 
 
 def jobs():

@@ -22,6 +22,7 @@ from regraft_service.validation.testing import expectations, gradient_check, loa
 from regraft_service.validation.testing.comparison import Comparison
 from regraft_service.validation.testing.serving import ServedCheck
 
+_HEAVY = 32 << 20
 _CONTRADICTION = (
     "the graphs are proved equal in real arithmetic, so either the model magnifies rounding or "
     "the proof is at fault"
@@ -169,6 +170,9 @@ class Scope:
 
     def _measure(self, comparison: Comparison, start: int, end: int, every_sample: bool) -> Finding:
         comparison.name = self._name(start, end) * every_sample
+        if comparison.claim.promise is Promise.EXACT and comparison.before.model.size > _HEAVY:
+            self._prove(start, end)  # Now, while no session holds the weights as well.
+            release_memory()
         finding = conclusion.conclude(comparison, partial(self._prove, start, end))
         if finding.verdict is Verdict.DIVERGED and comparison.claim.promise is Promise.EXACT:
             finding.proof = self._prove(start, end)
