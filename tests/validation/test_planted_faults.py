@@ -16,7 +16,7 @@ from support import faults, stock, validating
 from support.graphs import graph_to_y, node_named
 from support.random_graphs import WIDTH, random_graph
 
-COUNT, CHUNK = int(os.environ.get("REGRAFT_TEST_GRAPHS", "40")), 250
+COUNT, CHUNK = int(os.environ.get("REGRAFT_TEST_GRAPHS", "40")), 2500
 SCALES = (1, 1, 1e-6, 1e-3, 0.1, 10, 1e3, 1e5)
 
 
@@ -61,15 +61,15 @@ def stock_agrees(case, clean, faulty, rng):
     return True
 
 
-def fate_of_fault(case, clean, seed):
+def fate_of_fault(client, case, clean, seed):
     ends, rng = (case.inputs, case.outputs), np.random.default_rng([seed, 2])
     faulty, kind, node = faults.plant(clean, rng)
     try:
         # With no samples or tolerance given, only a closed proof leads to `equivalent`.
         is_passed = validating.prove(case.graph, faulty, *ends).open is None
-        is_passed = (
-            is_passed and validating.compare(case.graph, faulty, *ends).verdict == "equivalent"
-        )
+        if is_passed:
+            report = client.compare(case.graph, faulty, inputs=ends[0], outputs=ends[1])
+            is_passed = report.verdict == "equivalent"
     except RegraftError:
         is_passed = False
     if is_passed:
@@ -87,7 +87,7 @@ def test_clean_results_are_equivalent_and_faulty_ones_are_not(client, first):
         report = client.compare(case.graph, clean, inputs=case.inputs, outputs=case.outputs)
         if report.verdict != "equivalent":
             missed[seed] = f"{report.verdict}: {report.reason}"
-        fates[fate_of_fault(case, clean, seed)] += 1
+        fates[fate_of_fault(client, case, clean, seed)] += 1
     print(f"{len(seeds) - len(missed)} of {len(seeds)} clean results are equivalent", missed, fates)
     assert len(missed) <= len(seeds) / 100, missed
     assert {kind for kind, fate in fates if fate == "caught"} == {

@@ -53,9 +53,12 @@ def validate(runs: Comparison, prove: Callable[[], Proof]) -> Finding | None:
 
 
 def _prove_while_optimizing(runs: Comparison, prove: Callable[[], Proof]) -> bool:
-    runs.run_original_first()  # Two sessions at once would take too much memory.
+    runs.run_original_first()
+    if runs.before.model.size > _MANY_BYTES:  # Each session may hold a copy of the weights.
+        runs.free_original()
     with runs.fallback.overlapping(SERVED_AT_ONCE), ThreadPoolExecutor(1) as thread:
         optimizing = [thread.submit(plan) for plan in runs.served_plans()]
+        runs.free_original()
         is_proved = prove().open is None
         runs.before.env.progress("waiting for TensorFlow's optimizers")
         runs.fallback.give_up_on(SERVED_AT_ONCE, runs.after.optimizer_seconds(0))

@@ -289,11 +289,13 @@ class Comparison:
                     yield runner.planner(fetches)
 
     def run_original_first(self) -> None:
-        """Keep what the original gives, and free its session."""
+        """Keep what the original gives on each probe."""
         with contextlib.suppress(CannotRun):  # The probing meets it again, and says why.
             for index in range(int(min(self.prober.count, self.prober.first_extra))):
                 self.before.env.progress(f"running the original on probe {index + 1}")
                 self.prober.probe(index, self.run_before)
+
+    def free_original(self) -> None:
         for side in (self.before, self.match.before):
             side.close()
         trim_heap()
