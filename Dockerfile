@@ -20,9 +20,6 @@ FROM source AS build-gpu
 RUN /opt/regraft/bin/pip install --no-cache-dir --compile -c constraints.txt '.[s3,tflite,onnx,gpu]'
 
 FROM ${BASE} AS runtime
-# The library's own package has its version in its name, which differs between releases.
-RUN apt-get update && apt-get install -y --no-install-recommends libmimalloc-dev \
-    && rm -rf /var/lib/apt/lists/*
 RUN mkdir /spool && chown 10001:10001 /spool
 ENV PATH=/opt/regraft/bin:$PATH HOME=/tmp REGRAFT_SPOOL=/spool
 USER 10001:10001

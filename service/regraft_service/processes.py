@@ -24,8 +24,6 @@ def trim_heap() -> None:
     """Give the memory that is free back to the system."""
     with contextlib.suppress(AttributeError):  # Only glibc has it.
         ctypes.CDLL(None).malloc_trim(0)
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).mi_collect(True)
 
 
 def share_one_heap() -> None:

@@ -1,10 +1,11 @@
 """A model past 5,000 nodes is proved while TensorFlow optimizes it, and gets the same verdicts."""
 
+import pytest
 import tensorflow.compat.v1 as tf
 
 from regraft_service.runtime.environment import Environment
 from regraft_service.runtime.export import Options
-from regraft_service.runtime.session import Session
+from regraft_service.runtime.session import Session, _config
 from support.engine import model_of
 from support.graphs import graph_to_y, layer_norm, weights
 
@@ -60,3 +61,24 @@ def test_a_run_uses_the_plan_that_was_made_ahead():
         found, _ = session.run([fetched, fed], {fed: x})
         assert len(planned) == 1 and session._callables == planned
     assert abs(found - x @ kernel).max() < 1e-3
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+def test_the_pass_that_a_served_run_leaves_out_changes_nothing_on_a_cpu(layout):
+    def build(x):
+        x = tf.nn.conv2d(x, weights(3, 3, 4, 4), 1, "SAME", data_format=layout)
+        return tf.nn.max_pool(
+            tf.nn.relu(tf.nn.bias_add(x, weights(4), layout)), 2, 1, "SAME", layout
+        )
+
+    def executed(config):
+        with tf.Graph().as_default(), tf.Session(config=config) as session:
+            tf.import_graph_def(graph_to_y(build, shape=(None, 4, 4, 4)), name="")
+            options, found = tf.RunOptions(output_partition_graphs=True), tf.RunMetadata()
+            session.run("y:0", {"x:0": weights(2, 4, 4, 4)}, options, found)
+        return {node.name: node for node in found.partition_graphs[0].node}
+
+    ours = _config(Environment(), Options(optimizers=True))
+    assert ours.graph_options.rewrite_options.layout_optimizer
+    served, default = executed(ours), executed(tf.ConfigProto(device_count={"GPU": 0}))
+    assert served == default and len(served) > 3

@@ -106,6 +106,7 @@ class Session:
 
         It hardly holds the interpreter's lock. An error is left for the run to meet.
         """
+        del self.export.proto  # It has been imported, and the optimizers need the memory.
         fed = dict.fromkeys([*self._constants, *map(self.export.name, feeds)])
         wanted = _not_fed(map(self.export.name, fetches), fed)
         with contextlib.suppress(CannotRun), translated_errors(self._env.device):
@@ -194,4 +195,8 @@ def _config(env: Environment, options: Options) -> Any:
     if not options.optimizers:
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = config_pb2.OptimizerOptions.L0
+    elif env.device == "cpu" and options.feed_weights:
+        # Without a GPU this pass infers every shape, and then returns the graph as it was.
+        rewrites = config.graph_options.rewrite_options
+        rewrites.layout_optimizer = rewrites.OFF
     return config

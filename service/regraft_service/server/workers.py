@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import ctypes.util
 import dataclasses
 import json
 import math
@@ -39,10 +38,6 @@ _OUT_OF_MEMORY = (
 def prepare_forkserver(settings: Settings) -> None:
     """The forkserver imports TensorFlow once, and never runs an op or lists a device."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # TensorFlow's optimizers spend a third of their time in glibc's allocator.
-    if allocator := ctypes.util.find_library("mimalloc"):
-        os.environ.setdefault("LD_PRELOAD", allocator)
-        os.environ.setdefault("MIMALLOC_SHOW_ERRORS", "1")  # Or lack of memory is a silent abort.
     extensions = {"libraries": settings.load_op_library, "modules": settings.import_module}
     os.environ[handoff.EXTENSIONS_VARIABLE] = json.dumps(extensions)
     _PROCESSES.set_forkserver_preload([handoff.PRELOAD_MODULE])

@@ -12,6 +12,9 @@ from regraft_service.validation.findings import Finding, worst
 Sender = Callable[[Report, Report, float, str], None]
 """Takes the report for a crash, the report for a time-out, the timeout, and the run's name."""
 
+THE_PROOF = "the proof"
+"""Its name among the runs that may crash."""
+
 _LATE = Report(
     Verdict.UNVERIFIED,
     "validation did not finish in the time allowed. Allow more, or give smaller shapes.",

@@ -15,7 +15,7 @@ from regraft_service.ir.journal import Promise
 from regraft_service.validation import conclusion
 from regraft_service.validation.findings import Finding, Settled
 from regraft_service.validation.proof.outcome import Proof
-from regraft_service.validation.testing.comparison import SERVED_AT_ONCE, Comparison
+from regraft_service.validation.testing.comparison import Comparison
 
 _MANY_NODES, _MANY_BYTES = 5000, 128 << 20
 
@@ -56,12 +56,12 @@ def _prove_while_optimizing(runs: Comparison, prove: Callable[[], Proof]) -> boo
     runs.run_original_first()
     if runs.before.model.size > _MANY_BYTES:  # Each session may hold a copy of the weights.
         runs.free_original()
-    with runs.fallback.overlapping(SERVED_AT_ONCE), ThreadPoolExecutor(1) as thread:
+    with runs.fallback.overlapping(runs.served_at_once), ThreadPoolExecutor(1) as thread:
         optimizing = [thread.submit(plan) for plan in runs.served_plans()]
         runs.free_original()
         is_proved = prove().open is None
         runs.before.env.progress("waiting for TensorFlow's optimizers")
-        runs.fallback.give_up_on(SERVED_AT_ONCE, runs.after.optimizer_seconds(0))
+        runs.fallback.give_up_on(runs.served_at_once, runs.after.optimizer_seconds(0))
         for future in optimizing:
             future.result()
     return is_proved

@@ -11,21 +11,21 @@ from regraft.report import Verdict
 from regraft_service.ir.tensors import fits, merge
 from regraft_service.runtime.samples import Feed
 from regraft_service.validation import interfaces
+from regraft_service.validation.fallback import THE_PROOF
 from regraft_service.validation.hints import Sample
 from regraft_service.validation.inputs import domains
 from regraft_service.validation.proof.outcome import Open, Proof
 from regraft_service.validation.proof.prover import Assumptions, Program, prove
 from regraft_service.validation.testing.comparison import Comparison
 
-_RUN = "the proof"
 _LONGEST_VALUE = 40
 
 
 def prove_equal(runs: Comparison) -> Proof:
     """The values that the caller fixed are assumed only if the proof fails without them."""
-    if _RUN in runs.fallback.crashed:
+    if THE_PROOF in runs.fallback.crashed:
         return Proof(open=Open("TensorFlow crashed on a part of the graph"))
-    runs.fallback.set(Verdict.UNVERIFIED, "TensorFlow crashed during the proof.", run=_RUN)
+    runs.fallback.set(Verdict.UNVERIFIED, "TensorFlow crashed during the proof.", run=THE_PROOF)
     before, after = runs.before, runs.after
     shapes = {key: domains.declared_shape(key, before) for key in before.inputs}
     fixed = _fixed_values(runs.hints.feeds, shapes)

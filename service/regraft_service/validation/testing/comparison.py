@@ -32,7 +32,6 @@ from regraft_service.validation.testing.tensors import Role, TensorComparison
 _MOST_PROBES = 24
 _MOST_UNCUT_BYTES, _MOST_PROFILED_BYTES = 64 << 20, 32 << 20
 _FIRST_RUN, EXTRA_PROBES = "the original", "the original on probes beyond the samples"
-SERVED_AT_ONCE = "the result, served at once"
 
 
 class Comparison:
@@ -91,7 +90,7 @@ class Comparison:
             "TensorFlow crashes when it runs the original. Give shapes, ranges or feeds that it "
             "accepts."
         )
-        if {_FIRST_RUN, SERVED_AT_ONCE * self.is_served}.intersection(self.fallback.crashed):
+        if {_FIRST_RUN, self.served_at_once * self.is_served}.intersection(self.fallback.crashed):
             raise Settled(Verdict.UNVERIFIED, crash)
         self.fallback.set(Verdict.UNVERIFIED, crash, run=_FIRST_RUN)
         self._set_aside_what_cannot_run()
@@ -101,6 +100,11 @@ class Comparison:
         matched = (self.match.before, self.match.after) if hasattr(self, "match") else ()
         for side in (self.before, self.after, *matched, *self._served.values()):
             side.close()
+
+    @property
+    def served_at_once(self) -> str:
+        """The name of the result's run where `is_served`, in case it crashes."""
+        return f"{self.name}, the result served at once"
 
     @property
     def is_unstable(self) -> bool:
@@ -261,7 +265,7 @@ class Comparison:
             Verdict.INVALID,
             "TensorFlow crashed while running the result, and not while running the original.",
             after.optimizer_seconds(len(self.samples)) if is_timed else math.inf,
-            SERVED_AT_ONCE * self.is_served,
+            self.served_at_once * self.is_served,
         )
         try:
             sample |= self.new_inputs(index, sample)

@@ -13,6 +13,7 @@ from regraft_service.runtime import convolutions
 from regraft_service.runtime.environment import CannotRun, Crashed, NotAllowed, TimedOut
 from regraft_service.validation.explain import bisection
 from regraft_service.validation.explain.blame import Culprit, name_culprit
+from regraft_service.validation.fallback import THE_PROOF
 from regraft_service.validation.findings import Finding
 from regraft_service.validation.hints import Sample
 from regraft_service.validation.testing import noise
@@ -60,7 +61,10 @@ class ServedCheck:
 
     def _serve(self, side: ModelRunner, who: str, verdict: Verdict, crash: str) -> Values:
         runs, name = self.runs, f"{self.name}, {who} as served"
-        if name in runs.fallback.crashed:
+        crashed = runs.fallback.crashed
+        # Damaged memory does not crash every time, so an earlier crash stands.
+        has_crashed = runs.served_at_once in crashed and THE_PROOF not in crashed
+        if name in crashed or (has_crashed and side is runs.after):
             raise Crashed("TensorFlow crashes")
         side.env.progress(f"running the {who} as served")
         feed_weights = not runs.hints.full_import
