@@ -58,6 +58,8 @@ def test_weights_that_are_decoded_at_load_are_stored_small_and_not_decoded_in_a_
         pipeline = f"freeze optimize {step} thaw(decode_at_load=true)"
         path, report, _ = transform(pipeline, source, tmp_path / f"out{seed}")
         assert report.verdict == "approximate", report.reason
+        outside = report.coverage.not_covered_nodes
+        assert not [name for name in outside if name.endswith(("Cast", "AssignVariableOp"))]
         return path, module.serve(X)["scores"]
 
     (path, want), (other_path, other_want) = thawed_network(1), thawed_network(2)

@@ -77,7 +77,7 @@ def replace_matmul(edit: Editor, args: ReplaceMatMul, context: Context) -> None:
     """Compute MatMul by Strassen's algorithm, with a sparse weight, or with one of lower rank.
 
     Only a rank that drops more than rounding is approximate; all else is held to exactness.
-    Strassen's algorithm is seldom faster than MatMul: see docs/lossy.md.
+    Strassen's algorithm gains little, if anything: see docs/lossy.md.
     """
     with selecting(edit, args, "MatMul node") as selector:
         products = list(filter(selector.allows, edit.nodes(*op_traits.TRANSPOSE_ATTRS)))

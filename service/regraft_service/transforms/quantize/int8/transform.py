@@ -71,7 +71,7 @@ def quantize_int8(edit: Editor, args: QuantizeInt8, context: Context) -> None:
     if not found:
         edit.warn("the graph has no float32 product, convolution or embedding with large weights")
     elif edit.journal.counts["weights stored in int8"]:
-        edit.warn("the file is smaller, but runs slower: the weights are decoded in each call")
+        edit.warn("the file is smaller, but runs slower unless thaw(decode_at_load=true) follows")
 
 
 def _find_layers(
