@@ -191,7 +191,7 @@ def test_jobs_and_models_outlast_a_stop_and_damage_is_never_a_result(tmp_path):
         client = regraft.Client(first.address)
         (spoilt := client.submit(layer(1), SWAP)).result(60)
         running = client.submit(layer(1), f"hazard_sleep(amount=3) {SWAP}")
-        waiting = client.submit(layer(2), SWAP)
+        waiting = client.submit(layer(2), "hazard_sleep(amount=60)")
         eventually(lambda: running.state == "running")
     assert first.process.returncode == 0 and first.log()[-1]["message"] == "stopped"
     with sqlite3.connect(store / "regraft-jobs.sqlite") as db:
